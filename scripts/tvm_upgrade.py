@@ -30,8 +30,8 @@ OURS = ("workload_id", "scheduled", "output")
 
 def stored(spec):
     """A task as text, the trace of its first guess, and what TVM itself would have stored."""
-    from tuner.spaces import default_candidate
-    from tuner.targets import open_target
+    from tuner.schedules.spaces import default_candidate
+    from tuner.schedules.targets import open_target
     from tuner.workloads.loading import load_workload
 
     task = load_workload(spec, {}).tasks[0].task
@@ -50,7 +50,7 @@ def examine(entry):
     """What this process's TVM makes of one stored task."""
     from search_spaces.task import Task
     from search_spaces.traces import apply_trace
-    from tuner.workloads.identity import workload_id
+    from tuner.graph.identity import workload_id
 
     for former, name in RENAMED.items():
         if not hasattr(tvm.ir, name):

@@ -114,7 +114,7 @@ class Database:
         if not kept:
             known = " or ".join(sorted({repr(row.space) for row in rows}))
             raise InputError(f"{workload} has no trials in the space {space!r}; give {known}")
-        from tuner.report.study import build_study
+        from tuner.study import build_study
 
         return build_study(kept, kept[0].workload)
 
@@ -194,7 +194,7 @@ def _tasks(
 def _stored_target(store: Store, text: str) -> str:
     if text in listings.targets(store.backend):
         return text
-    from tuner.targets import target_key  # Slow: it may load TVM.
+    from tuner.schedules.targets import target_key  # Slow: it may load TVM.
 
     return target_key(text)
 
@@ -204,7 +204,7 @@ def _stored_devices(store: Store, text: str) -> list[str]:
     if text in names:
         return [text]
     if text.strip().lower() == "local":
-        from tuner.measure.identity import local_device_name
+        from tuner.system.machine import local_device_name
 
         return [local_device_name()]
     if "://" in text or not text.strip():

@@ -24,10 +24,10 @@ from search_spaces.accelerator.reading import presets
 from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.accelerator.tiled import ContractionSpace
 from search_spaces.space import Params, realize
-from tuner.accelerator.library import Library
-from tuner.accelerator.toolchain import Toolchain
-from tuner.exporting.compiler import find_compiler
-from tuner.measure.arrays import GuardedArray
+from tuner.checking.arrays import GuardedArray
+from tuner.measure.accelerator.library import Library
+from tuner.measure.accelerator.toolchain import Toolchain
+from tuner.system.compiler import find_compiler
 from tuner.workloads.loading import load_workload
 
 PRESET = "gemmini"

@@ -29,7 +29,7 @@ def peak(dtype: str, threads: int) -> Call:
     """A loop of multiply-adds that touches no memory."""
     _use_tvm_threads(threads)
     from tuner.report.peak import peak_loop
-    from tuner.targets import open_target
+    from tuner.schedules.targets import open_target
 
     return peak_loop(open_target("host", threads), dtype)[0]
 

@@ -10,9 +10,9 @@ from benchmarks.contest import Lane, open_lanes, print_table, threads_title
 from benchmarks.layer import DIRECT, Layer, layers_of
 from benchmarks.suites import SUITES
 from benchmarks.tuning import Tuned, common_options, tune
-from tuner.cli.figures import figure, short_time
+from tuner.display.figures import figure, short_time
 from tuner.report.peak import peak_loop
-from tuner.targets import open_target
+from tuner.schedules.targets import open_target
 
 PEERS = {"onnxruntime": contestants.onnxruntime_kernel, "PyTorch": contestants.pytorch_kernel}
 OURS, WINOGRAD, PEAK = "ours", "with Winograd", "peak"

@@ -12,7 +12,7 @@ from benchmarks import contestants
 from benchmarks.contest import open_lanes, print_table, race
 from benchmarks.resnet import write_resnet18
 from benchmarks.tuning import common_options, tune
-from tuner.cli.figures import figure, short_time
+from tuner.display.figures import figure, short_time
 
 # Files in the test data's `models` folder, or in the folder given by --models, with their flags.
 MODELS = {

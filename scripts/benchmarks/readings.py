@@ -10,11 +10,11 @@ from search_spaces.candidate import Candidate
 from search_spaces.space import Params
 from search_spaces.task import Task
 from tuner.measure.measurer import Measurer
-from tuner.measure.records import Point
+from tuner.schedules.outcomes import Point
+from tuner.schedules.spaces import SpaceChoice
 from tuner.search.budget import batch_size
 from tuner.search.space_search import SpaceSearch
-from tuner.spaces import SpaceChoice
-from tuner.tuning.yardstick import paired_ratio
+from tuner.tuning.drift import paired_ratio
 
 SPACE = SpaceChoice("contraction")
 # Beyond this cost the machine's drift decides nothing.

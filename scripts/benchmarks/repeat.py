@@ -6,7 +6,7 @@ from benchmarks.contest import open_lanes, print_table, threads_title
 from benchmarks.layer import DIRECT, layers_of
 from benchmarks.suites import COMPARED
 from benchmarks.tuning import common_options, tune
-from tuner.cli.figures import short_time
+from tuner.display.figures import short_time
 
 
 def main(argv: Sequence[str]) -> None:

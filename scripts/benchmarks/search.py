@@ -22,10 +22,10 @@ from db.records import Sample
 from search_spaces.space import Params
 from tuner.measure.measurer import Measurer, open_measurer
 from tuner.search.cost_model import sample_of
-from tuner.search.experience import Experience
 from tuner.search.guided import GuidedSampler
 from tuner.search.samplers import SAMPLERS, SamplerFactory
 from tuner.search.space_search import SpaceSearch
+from tuner.search.transfer_model import Experience
 
 STRATEGIES = {
     "guided": SAMPLERS["guided"],

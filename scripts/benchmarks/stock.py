@@ -15,7 +15,7 @@ from benchmarks.layer import DIRECT, Layer, layers_of
 from benchmarks.stock_tuning import tune_stock
 from benchmarks.suites import COMPARED
 from benchmarks.tuning import Tuned, common_options, tune
-from tuner.cli.figures import figure, short_time
+from tuner.display.figures import figure, short_time
 
 OURS, STOCK = "schedule-tuner", "stock MetaSchedule"
 #: Trials, the first of which is the untuned code.

@@ -22,7 +22,7 @@ from benchmarks.layer import Layer
 from benchmarks.stock_imports import import_cpu_intrinsics_only
 from benchmarks.tuning import stem_of
 from search_spaces import ir
-from tuner.targets import open_target
+from tuner.schedules.targets import open_target
 
 
 def tune_stock(text: str, threads: int, trials: int, cache: Path) -> tuple[Path, list[list[float]]]:

@@ -13,7 +13,7 @@ from types import ModuleType
 
 import search_spaces
 import tuner
-from tuner.targets import target_key
+from tuner.schedules.targets import target_key
 
 COMMAND = (sys.executable, "-c", "from tuner.cli.main import main; main()")
 

@@ -4,8 +4,8 @@ from tvm import s_tir
 
 import tuner
 from search_spaces.space import schedule_point
-from tuner.spaces import SpaceChoice
-from tuner.targets import open_target
+from tuner.schedules.spaces import SpaceChoice
+from tuner.schedules.targets import open_target
 from tuner.workloads.loading import load_workload
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "order.py"

@@ -4,8 +4,8 @@ import tvm
 
 from search_spaces import ir
 from search_spaces.space import realize
-from tuner.measure.arrays import GuardedArray
-from tuner.measure.reference import expect, make_inputs
+from tuner.checking.arrays import GuardedArray
+from tuner.checking.reference import expect, make_inputs
 from tuner.workloads.loading import load_workload
 
 

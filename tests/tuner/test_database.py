@@ -6,8 +6,8 @@ from db import DatabaseError, open_store
 from db.records import Scope, SourceRecord, TrialRecord, WorkloadRecord
 from tuner.database import Merged, open_database
 from tuner.errors import InputError
-from tuner.measure.identity import local_device_name
-from tuner.targets import target_key
+from tuner.schedules.targets import target_key
+from tuner.system.machine import local_device_name
 from tuner.workloads.source import identify
 
 SPEC = "matmul:m=64,n=64,k=64"

@@ -13,8 +13,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuner.cli import options
-from tuner.cli.figures import counted, figure, short_time, wall_time, whole
-from tuner.cli.tables import Column, Layout, as_text, printable, write_csv, write_json, write_table
+from tuner.display.figures import counted, figure, short_time, wall_time, whole
+from tuner.display.tables import (
+    Column,
+    Layout,
+    as_text,
+    printable,
+    write_csv,
+    write_json,
+    write_table,
+)
 
 if TYPE_CHECKING:
     from db.listings import RunRow, TrialRow

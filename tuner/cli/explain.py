@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import typer
 
 from tuner.cli import options
-from tuner.cli.figures import counted, figure
-from tuner.cli.tables import as_text, printable
+from tuner.display.figures import counted, figure
+from tuner.display.tables import as_text, printable
 from tuner.errors import InputError
 from tuner.workloads.source import identify
 
@@ -28,9 +28,9 @@ def explain(
     identify(workload, dims)
     if threads is not None and threads < 1:
         raise InputError(f"--threads is {threads}; give 1 or more")
-    from tuner.measure.identity import available_cores
-    from tuner.spaces import SpaceOptions
-    from tuner.targets import open_target
+    from tuner.schedules.spaces import SpaceOptions
+    from tuner.schedules.targets import open_target
+    from tuner.system.machine import available_cores
     from tuner.workloads.loading import load_workload
 
     resolved = open_target(target, threads or available_cores())

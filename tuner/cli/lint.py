@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tuner.cli.figures import counted
-from tuner.cli.tables import printable
+from tuner.display.figures import counted
+from tuner.display.tables import printable
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def lint(
     """Find the steps of a TVM schedule that a later one throws away, and repair their order."""
     if fix != (output is not None):
         raise InputError("--fix and -o go together; write --fix -o fixed.py")
-    from tuner.measure.workers import prewarm
+    from tuner.system.workers import prewarm
 
     prewarm()
     from tuner.lint import linting

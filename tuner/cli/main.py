@@ -11,9 +11,9 @@ import typer
 
 from db.errors import DatabaseError
 from tuner.cli import db, explain, export, lint, report, serve, tune
-from tuner.cli.tables import printable
+from tuner.display.tables import printable
 from tuner.errors import InputError, TunerError
-from tuner.lean_import import shorten_imports
+from tuner.system.lean_import import shorten_imports
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(tune.tune)

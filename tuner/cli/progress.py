@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from tuner.cli.figures import counted, figure, short_time, wall_time, whole
-from tuner.cli.tables import Column, printable
+from tuner.display.figures import counted, figure, short_time, wall_time, whole
+from tuner.display.tables import Column, printable
 from tuner.tuning.summary import Progress, TaskResult
 
 COLUMNS = (

@@ -7,7 +7,7 @@ import typer
 
 from tuner.cli import options
 from tuner.cli.db import AnyWorkload
-from tuner.cli.figures import counted
+from tuner.display.figures import counted
 
 
 def report(

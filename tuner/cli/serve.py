@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tuner.errors import InputError
-from tuner.remote.address import Endpoint, is_key, parse_endpoint
+from tuner.measure.remote.address import Endpoint, is_key, parse_endpoint
 
 
 def serve(
@@ -41,8 +41,8 @@ def serve(
         # Its idle threads would spin, and take the cores from the first kernels.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         try:
-            from tuner.remote.registration import Registration
-            from tuner.remote.server import Server
+            from tuner.measure.remote.registration import Registration
+            from tuner.measure.remote.server import Server
 
             offered = None if here.host in ("0.0.0.0", "::") else here.host
             registration = None

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from tuner.cli import options
-from tuner.cli.figures import short_time
-from tuner.cli.tables import Column, Layout, printable, write_json, write_table
+from tuner.display.figures import short_time
+from tuner.display.tables import Column, Layout, printable, write_json, write_table
 from tuner.tuning.summary import TaskResult
 
 
@@ -76,7 +76,7 @@ def tune(
             cluster=cluster,
             progress=progress,
         )
-    from tuner.accelerator.placement import runs_on
+    from tuner.display.placement import runs_on
 
     if as_json:
         write_json(sys.stdout, [f.name for f in fields(TaskResult)], map(astuple, result.tasks))

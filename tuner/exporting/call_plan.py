@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from search_spaces import ir
 from search_spaces.program import Program
 from tuner.exporting.arena import Arena, Lifetime, plan_arena, round_up
+from tuner.graph.task_graph import Graph, Step, Tensor
 from tuner.runtime.manifest import ALIGNMENT
-from tuner.workloads.graph import Graph, Step, Tensor
 
 #: Runs the `prepare` function of the task with this number on arrays, and returns its results.
 Pack = Callable[[int, list[NDArray[Any]]], Sequence[NDArray[Any]]]

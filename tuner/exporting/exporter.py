@@ -16,20 +16,20 @@ from db.records import StoredTrial
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.target import Target
 from tuner.errors import InputError, ScheduleError
-from tuner.exporting.checking import why_not_run
-from tuner.exporting.choosing import Setting, choose_setting, choose_trial, tuned_settings
-from tuner.exporting.compiler import find_compiler
 from tuner.exporting.formats import FORMATS, format_name
 from tuner.exporting.isolation import run_isolated
 from tuner.exporting.job import Job
-from tuner.exporting.names import RESERVED
-from tuner.exporting.output import check_folder, check_output, filling, replacing
+from tuner.exporting.program_check import why_not_run
+from tuner.exporting.selection import Setting, choose_setting, choose_trial, tuned_settings
 from tuner.measure.devices import open_devices
-from tuner.measure.identity import available_cores
 from tuner.measure.options import DeviceOptions
-from tuner.measure.workers import prewarm
-from tuner.paths import expand_home
-from tuner.targets import open_target
+from tuner.schedules.printing.names import RESERVED
+from tuner.schedules.targets import open_target
+from tuner.system.compiler import find_compiler
+from tuner.system.machine import available_cores
+from tuner.system.output import check_folder, check_output, filling, replacing
+from tuner.system.paths import expand_home
+from tuner.system.workers import prewarm
 from tuner.workloads.formats import WorkloadFile
 from tuner.workloads.loading import load_workload
 from tuner.workloads.source import identify

@@ -34,7 +34,7 @@ class Format:
 
 FORMATS = {
     "so": Format("tuner.exporting.shared_library", ".so", needs_compiler=True),
-    "c": Format("tuner.accelerator.c_export", "", needs_compiler=True, is_folder=True),
+    "c": Format("tuner.exporting.accelerator_c", "", needs_compiler=True, is_folder=True),
     "python": Format("tuner.exporting.python_schedule", ".py"),
     "trace": Format("tuner.exporting.trace_file", ".json"),
     "tvmscript": Format("tuner.exporting.tvmscript", ".py"),

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from tuner.checking.reference import count_operations
 from tuner.errors import InputError, ScheduleError, TunerError
 from tuner.exporting.formats import Stage
 from tuner.exporting.job import Job
-from tuner.measure.faults import Fault
-from tuner.measure.limits import Limits, Stop
-from tuner.measure.reference import count_operations
-from tuner.measure.workers import Worker
+from tuner.system.faults import Fault
+from tuner.system.limits import Limits, Stop
+from tuner.system.workers import Worker
 
 
 def run_isolated(doing: str, stage: Stage, job: Job, path: Path) -> None:

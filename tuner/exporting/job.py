@@ -9,11 +9,11 @@ from db.records import StoredTrial
 from search_spaces.candidate import Candidate
 from search_spaces.program import Program
 from search_spaces.target import Target
-from tuner.exporting.names import comment
-from tuner.results import candidate_of
-from tuner.spaces import default_candidate
-from tuner.user_code import import_file
-from tuner.workloads.graph import Step, Workload
+from tuner.graph.task_graph import Step, Workload
+from tuner.schedules.printing.names import comment
+from tuner.schedules.results import candidate_of
+from tuner.schedules.spaces import default_candidate
+from tuner.workloads.user_code import import_file
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 
 from search_spaces.program import Program
+from tuner.checking.error_bounds import Array, numpy_type
+from tuner.checking.reference import make_inputs
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting.call_plan import data_of
-from tuner.exporting.checking import (
+from tuner.exporting.job import Job
+from tuner.exporting.program_check import (
     SEED,
     Built,
     check_tasks,
@@ -22,14 +25,11 @@ from tuner.exporting.checking import (
     functions_of,
     why_not_run,
 )
-from tuner.exporting.job import Job
-from tuner.measure.estimates import Array, numpy_type
-from tuner.measure.reference import make_inputs
+from tuner.graph.task_graph import Graph, Tensor
 from tuner.runtime.library import load
 from tuner.runtime.manifest import read_manifest
 from tuner.runtime.native import map_library
 from tuner.runtime.threads import with_threads
-from tuner.workloads.graph import Graph, Tensor
 
 
 def check_library(job: Job, path: Path) -> None:

@@ -15,12 +15,12 @@ from search_spaces.program import split_program
 from search_spaces.target import Target
 from search_spaces.task import Task
 from tuner.errors import InputError, ScheduleError
-from tuner.exporting.checking import check_programs
 from tuner.exporting.job import Job
-from tuner.metaschedule.choosing import NOTABLE_SLOWDOWN, choose_for_stock, why_not_for_stock
-from tuner.metaschedule.stock_schedules import packs_weights, stock_slowdown, with_portable_names
-from tuner.results import candidate_of
-from tuner.workloads.graph import DistinctTask, Workload
+from tuner.exporting.program_check import check_programs
+from tuner.graph.task_graph import DistinctTask, Workload
+from tuner.schedules.results import candidate_of
+from tuner.schedules.stock.conversion import packs_weights, stock_slowdown, with_portable_names
+from tuner.schedules.stock.ranking import NOTABLE_SLOWDOWN, choose_for_stock, why_not_for_stock
 
 
 def choose_trials(

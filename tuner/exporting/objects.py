@@ -6,8 +6,8 @@ from pathlib import Path
 
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.ir import PrimFunc
-from tuner.measure.identity import available_cores
-from tuner.measure.workers import in_worker
+from tuner.system.machine import available_cores
+from tuner.system.workers import in_worker
 
 _FUNCTIONS_PER_PROCESS = 2
 

@@ -9,13 +9,13 @@ from tvm import s_tir
 from search_spaces import ir
 from search_spaces.candidate import Candidate
 from search_spaces.program import split_program
-from tuner.exporting.checking import check_programs
 from tuner.exporting.job import Job
-from tuner.exporting.names import AuthorNames, comment
-from tuner.exporting.readable_trace import ReadableTrace
-from tuner.exporting.script import module_script
+from tuner.exporting.program_check import check_programs
 from tuner.exporting.templating import render
-from tuner.user_code import import_file
+from tuner.schedules.printing.names import AuthorNames, comment
+from tuner.schedules.printing.readable_trace import ReadableTrace
+from tuner.schedules.printing.script import module_script
+from tuner.workloads.user_code import import_file
 
 DEFAULT_FUNCTION = "apply_trace"
 

@@ -18,13 +18,13 @@ from search_spaces.program import Program
 from tuner.errors import InputError
 from tuner.exporting.alignment import accept_unaligned
 from tuner.exporting.call_plan import Call, CallPlan, plan_calls, size_of
-from tuner.exporting.checking import Built, function_name, functions_of, why_not_run
 from tuner.exporting.job import Job
 from tuner.exporting.library_check import check_library
 from tuner.exporting.objects import write_objects
+from tuner.exporting.program_check import Built, function_name, functions_of, why_not_run
 from tuner.exporting.templating import render
+from tuner.graph.task_graph import Graph, Tensor
 from tuner.runtime.manifest import ALIGNMENT, ArraySpec, Manifest
-from tuner.workloads.graph import Graph, Tensor
 
 DEFAULT_SYMBOL = "kernel"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from search_spaces.candidate import Candidate
 from search_spaces.variants import Variant
-from tuner.exporting.checking import check_programs
 from tuner.exporting.job import Job
+from tuner.exporting.program_check import check_programs
 
 FORMAT = 1
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.program import Program
-from tuner.exporting.checking import check_programs
 from tuner.exporting.job import Job
-from tuner.exporting.names import AuthorNames, comment
-from tuner.exporting.script import module_script
+from tuner.exporting.program_check import check_programs
 from tuner.exporting.templating import render
-from tuner.user_code import import_file
+from tuner.schedules.printing.names import AuthorNames, comment
+from tuner.schedules.printing.script import module_script
+from tuner.workloads.user_code import import_file
 
 # The default one would lower the code a second time, and fails on vectors of scattered indices.
 _PIPELINE = "tirx"

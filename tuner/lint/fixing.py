@@ -11,12 +11,12 @@ from search_spaces.order.repair import repair
 from search_spaces.order.replay import replay
 from search_spaces.traces import dump_trace
 from tuner.errors import ScheduleError
-from tuner.exporting.names import AuthorNames
-from tuner.exporting.readable_trace import ReadableTrace
 from tuner.lint.findings import show_nest
 from tuner.lint.recording import Recording, record_file
-from tuner.older_spelling import respell
-from tuner.user_code import read_source
+from tuner.schedules.printing.names import AuthorNames
+from tuner.schedules.printing.readable_trace import ReadableTrace
+from tuner.workloads.older_spelling import respell
+from tuner.workloads.user_code import read_source
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tuner.errors import InputError, ScheduleError, TunerError
-from tuner.exporting.output import check_output, replacing
-from tuner.lint.checking import check_file, seconds_to_check
+from tuner.lint.comparison import check_file, seconds_to_check
 from tuner.lint.findings import FAILS, Finding, find_faults
 from tuner.lint.fixing import Fix, fix_file
 from tuner.lint.recording import record_file
-from tuner.measure.faults import Fault
-from tuner.measure.limits import Stop
-from tuner.measure.workers import Worker
-from tuner.paths import expand_home
-from tuner.user_code import read_source
+from tuner.system.faults import Fault
+from tuner.system.limits import Stop
+from tuner.system.output import check_output, replacing
+from tuner.system.paths import expand_home
+from tuner.system.workers import Worker
+from tuner.workloads.user_code import read_source
 
 T = TypeVar("T")
 # A file that imports TVM's own intrinsics takes half a minute to start.

@@ -13,7 +13,7 @@ from tvm import s_tir, tirx
 
 from search_spaces.errors import tvm_reason
 from tuner.errors import InputError
-from tuner.user_code import import_file
+from tuner.workloads.user_code import import_file
 
 FUNCTION = "apply_trace"
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from search_spaces.candidate import Candidate
-from tuner.measure import building
+from tuner.measure import build_steps
 from tuner.measure.device import Artifact, Compiler, Executable, Job
-from tuner.measure.faults import Fault, with_second_chance
-from tuner.measure.identity import available_cores
-from tuner.measure.limits import Limits, Stop
-from tuner.measure.recent import Recent
-from tuner.measure.records import Point
-from tuner.measure.turns import turn
-from tuner.measure.workers import Worker
+from tuner.schedules.outcomes import Point
+from tuner.system.faults import Fault, with_second_chance
+from tuner.system.limits import Limits, Stop
+from tuner.system.machine import available_cores
+from tuner.system.machine_lock import turn
+from tuner.system.recent import Recent
+from tuner.system.workers import Worker
 
 T = TypeVar("T")
 CACHE_BYTES = 32 * 2**20
@@ -96,7 +96,9 @@ class Builder:
                 files = _user_files() if candidate else []
                 is_users = files or (isinstance(what, Point) and what.space.file)
                 pool = self._pool.here if is_users else self._pool
-                plan = pool.call(self._limits.schedule, stop, building.schedule, job, what, files)
+                plan = pool.call(
+                    self._limits.schedule, stop, build_steps.schedule, job, what, files
+                )
             candidate = plan.candidate
             with step("building"):
                 kernel = self._compile(job, "kernel", plan.kernel, stop)
@@ -113,7 +115,7 @@ class Builder:
         if known := self._artifacts.get((name, func.key)):
             return known
         arguments = self._compiler, job.target, name, func
-        built = self._pool.call(self._limits.build, stop, building.compile_function, *arguments)
+        built = self._pool.call(self._limits.build, stop, build_steps.compile_function, *arguments)
         return self._artifacts.put((name, func.key), built)
 
 

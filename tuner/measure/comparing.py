@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from tuner.measure.device import Executable, Timings
-from tuner.measure.faults import Fault
 from tuner.measure.timing import SAMPLE_SECONDS
+from tuner.system.faults import Fault
 
 MIN_ROUNDS, MAX_ROUNDS = 5, 50
 

@@ -8,8 +8,8 @@ from db.records import Unit
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.ir import PrimFunc
 from search_spaces.target import Target
-from tuner.measure.faults import Fault
-from tuner.measure.limits import Stop
+from tuner.system.faults import Fault
+from tuner.system.limits import Stop
 
 #: `(target, name, function) -> artifact`. It runs in a build worker, so it must pickle.
 Compiler: TypeAlias = Callable[[Target, str, PrimFunc], bytes]

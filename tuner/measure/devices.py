@@ -7,7 +7,7 @@ from search_spaces.cpu.target import CpuTarget
 from search_spaces.target import Target
 from tuner.errors import InputError
 from tuner.measure.device import Device
-from tuner.measure.local import LocalDevice
+from tuner.measure.local.device import LocalDevice
 from tuner.measure.options import DeviceOptions
 
 _REMOTE = ("rpc://", "tracker://")
@@ -19,7 +19,7 @@ def open_devices(texts: Sequence[str], target: Target, options: DeviceOptions) -
     if options.name is not None and not options.name.strip():
         raise InputError("--device-name is empty; give a name such as lab-pi5")
     if not isinstance(target, CpuTarget):
-        from tuner.accelerator.devices import open_accelerator_devices
+        from tuner.measure.accelerator.devices import open_accelerator_devices
 
         return open_accelerator_devices(texts, target, options)
     if options.driver is not None:
@@ -37,7 +37,7 @@ def open_devices(texts: Sequence[str], target: Target, options: DeviceOptions) -
         return [local]
     if len(remote) < len(texts):
         raise InputError("--device local cannot measure beside remote devices; leave one kind out")
-    from tuner.remote.devices import open_remote_devices
+    from tuner.measure.remote.devices import open_remote_devices
 
     return open_remote_devices(remote, options)
 

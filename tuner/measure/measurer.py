@@ -13,20 +13,20 @@ from search_spaces.candidate import Candidate
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.target import Target
 from search_spaces.task import Task
+from tuner.checking.reference import count_operations
 from tuner.errors import InputError
 from tuner.measure.builder import MAX_BUILD_WORKERS as MAX_BUILD_WORKERS
 from tuner.measure.builder import Builder, Built, Pool, local_pool
 from tuner.measure.device import Device, Executable, Job, OtherMachine, Timings
+from tuner.measure.device_pool import Roster
 from tuner.measure.devices import open_devices
-from tuner.measure.faults import Abandoned, Fault
-from tuner.measure.limits import Limits, Stop
 from tuner.measure.options import DeviceOptions
-from tuner.measure.recent import Recent
-from tuner.measure.records import Outcome, Point
-from tuner.measure.reference import count_operations
-from tuner.measure.roster import Roster
-from tuner.measure.workers import prewarm
-from tuner.targets import open_target
+from tuner.schedules.outcomes import Outcome, Point
+from tuner.schedules.targets import open_target
+from tuner.system.faults import Abandoned, Fault
+from tuner.system.limits import Limits, Stop
+from tuner.system.recent import Recent
+from tuner.system.workers import prewarm
 
 REMEMBERED_RESULTS = 4096
 #: A candidate within this factor of the best may be compared later, so its build is kept.
@@ -65,7 +65,7 @@ def open_measurer(
 def _open_pool(cluster: str | None, limits: Limits) -> Pool:
     if cluster is None:
         return local_pool()
-    from tuner.remote.cluster import open_cluster_pool
+    from tuner.measure.remote.cluster import open_cluster_pool
 
     return open_cluster_pool(cluster, limits)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tuner.measure.limits import Limits
+from tuner.system.limits import Limits
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm.support.tar import tar
 
-from tuner.measure.building import as_fault
+from tuner.system.exceptions import as_fault
 
 
 def build_artifact(module: Any, target: Any, path: Path) -> None:

@@ -14,19 +14,19 @@ from db.records import Scope
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.workarounds import tasks_being_tuned
 from tuner.errors import InputError
+from tuner.graph.task_graph import Workload
+from tuner.measure.tvm_targets import cpu_target, stored_device
 from tuner.metaschedule import verdicts
-from tuner.metaschedule.choosing import choose_for_stock, why_not_for_stock
-from tuner.metaschedule.hardware import cpu_target, stored_device
-from tuner.metaschedule.recording import Recorder, checked_trial, unchecked_trial
-from tuner.metaschedule.stock_schedules import (
+from tuner.schedules.lookups import Lookup, Report, why_missing
+from tuner.schedules.results import candidate_of
+from tuner.schedules.stock.conversion import (
     STOCK_SPACE,
     candidate_from_stock,
     with_portable_names,
     workload_of,
 )
-from tuner.relax.report import Lookup, Report, why_missing
-from tuner.results import candidate_of
-from tuner.workloads.graph import Workload
+from tuner.schedules.stock.ranking import choose_for_stock, why_not_for_stock
+from tuner.schedules.stock.recording import Recorder, checked_trial, unchecked_trial
 
 _EVERY = 2**31 - 1
 

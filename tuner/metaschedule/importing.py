@@ -10,11 +10,7 @@ from typing import Any, TypeVar
 from db import open_store
 from db.records import Scope
 from tuner.errors import InputError
-from tuner.measure.faults import Fault
-from tuner.measure.limits import Limits, Stop
-from tuner.measure.workers import Worker, prewarm
-from tuner.metaschedule.hardware import cpu_target, stored_device
-from tuner.metaschedule.recording import Recorder, unchecked_trial
+from tuner.measure.tvm_targets import cpu_target, stored_device
 from tuner.metaschedule.stock_files import (
     ReadRecord,
     Skipped,
@@ -22,8 +18,12 @@ from tuner.metaschedule.stock_files import (
     parse_record,
     read_record,
 )
-from tuner.metaschedule.stock_schedules import IMPORTED_SPACE
-from tuner.paths import expand_home
+from tuner.schedules.stock.conversion import IMPORTED_SPACE
+from tuner.schedules.stock.recording import Recorder, unchecked_trial
+from tuner.system.faults import Fault
+from tuner.system.limits import Limits, Stop
+from tuner.system.paths import expand_home
+from tuner.system.workers import Worker, prewarm
 
 T = TypeVar("T")
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"

@@ -20,18 +20,18 @@ from search_spaces.candidate import Candidate
 from search_spaces.errors import ReplayError
 from search_spaces.workarounds import tasks_being_tuned
 from tuner.errors import InputError
+from tuner.graph.task_graph import Workload
 from tuner.measure.builder import LocalPool, step
-from tuner.measure.faults import Fault
-from tuner.measure.identity import available_cores
-from tuner.measure.limits import Limits, Stop
 from tuner.measure.measurer import MAX_BUILD_WORKERS, Measurer, open_measurer
-from tuner.measure.recent import Recent
-from tuner.measure.records import Outcome
 from tuner.metaschedule import verdicts
 from tuner.metaschedule.artifacts import build_artifact
-from tuner.metaschedule.stock_schedules import candidate_from_stock, workload_of
 from tuner.metaschedule.stock_target import StockTarget
-from tuner.workloads.graph import Workload
+from tuner.schedules.outcomes import Outcome
+from tuner.schedules.stock.conversion import candidate_from_stock, workload_of
+from tuner.system.faults import Fault
+from tuner.system.limits import Limits, Stop
+from tuner.system.machine import available_cores
+from tuner.system.recent import Recent
 
 
 @dataclass(frozen=True)

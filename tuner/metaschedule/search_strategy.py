@@ -14,9 +14,9 @@ from search_spaces.space import Params, SearchSpace
 from tuner.errors import InputError
 from tuner.metaschedule.sketches import SketchSpace
 from tuner.metaschedule.space_generator import hand_over, space_of, stock_point
-from tuner.metaschedule.stock_schedules import FAILED_SECONDS, workload_of
 from tuner.metaschedule.stock_target import StockTarget
 from tuner.metaschedule.verdicts import module_key
+from tuner.schedules.stock.conversion import FAILED_SECONDS, workload_of
 from tuner.search.samplers import sampler_factory
 from tuner.search.space_search import SpaceSearch
 

@@ -14,11 +14,11 @@ from search_spaces.space import Params, SearchSpace, schedule_point
 from search_spaces.traces import dump_trace
 from search_spaces.variants import DIRECT
 from tuner.errors import InputError
-from tuner.metaschedule.stock_schedules import stock_schedule, workload_of
 from tuner.metaschedule.stock_target import StockTarget
+from tuner.schedules.spaces import SpaceOptions
+from tuner.schedules.stock.conversion import stock_schedule, workload_of
 from tuner.search.guided import GuidedSampler
 from tuner.search.space_search import SpaceSearch
-from tuner.spaces import SpaceOptions
 
 # By the address of TVM's object, since a context does not give back the Python one.
 _initialized: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()

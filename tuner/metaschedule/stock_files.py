@@ -14,9 +14,9 @@ from db.records import SourceRecord
 from search_spaces.candidate import Candidate
 from search_spaces.errors import ReplayError, tvm_reason
 from tuner.errors import InputError
-from tuner.metaschedule.hardware import cpu_target
-from tuner.metaschedule.stock_schedules import candidate_from_stock, workload_of
-from tuner.workloads.graph import Workload
+from tuner.graph.task_graph import Workload
+from tuner.measure.tvm_targets import cpu_target
+from tuner.schedules.stock.conversion import candidate_from_stock, workload_of
 
 # TVM writes the length of the module's text before it.
 _LENGTH_BYTES = 8

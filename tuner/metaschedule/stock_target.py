@@ -16,9 +16,9 @@ from search_spaces.space import Params, SearchSpace, schedule_point
 from search_spaces.target import Target
 from search_spaces.task import Task
 from search_spaces.variants import DIRECT
-from tuner.metaschedule.hardware import cpu_target
-from tuner.metaschedule.stock_schedules import stock_slowdown
-from tuner.workloads.model.patterns import is_contraction
+from tuner.graph.patterns import is_contraction
+from tuner.measure.tvm_targets import cpu_target
+from tuner.schedules.stock.conversion import stock_slowdown
 
 _MOST_SLOWDOWN = 4
 

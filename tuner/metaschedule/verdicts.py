@@ -5,8 +5,8 @@ from typing import Any
 import tvm_ffi
 
 from db.records import Scope
-from tuner.measure.recent import Recent
-from tuner.measure.records import Outcome
+from tuner.schedules.outcomes import Outcome
+from tuner.system.recent import Recent
 
 _outcomes: Recent[tuple[Scope, int], Outcome] = Recent(4096)
 

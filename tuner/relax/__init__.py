@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tuner.relax.applying import ApplySchedules
     from tuner.relax.legalizing import legalize_with
     from tuner.relax.offloading import Offload
-    from tuner.relax.report import Lookup, Report
+    from tuner.schedules.lookups import Lookup, Report
 
 __all__ = ["ApplySchedules", "Lookup", "Offload", "Report", "legalize_with"]
 

@@ -10,12 +10,12 @@ from db import Store
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.program import Program
 from search_spaces.task import Task
-from tuner.metaschedule.hardware import cpu_target, stored_device
+from tuner.measure.tvm_targets import cpu_target, stored_device
 from tuner.relax.calls import Lowered
-from tuner.relax.linking import libraries_of, with_library
+from tuner.relax.external_modules import libraries_of, with_library
 from tuner.relax.replacing import replace_tasks
-from tuner.relax.report import Report
 from tuner.relax.stored import StoredSchedules, opened
+from tuner.schedules.lookups import Report
 
 
 @tvm.transform.module_pass(opt_level=0, name="tuner.ApplySchedules")

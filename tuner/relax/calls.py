@@ -11,8 +11,8 @@ from search_spaces import ir
 from search_spaces.ir import Buffer, PrimFunc
 from search_spaces.program import Program
 from search_spaces.task import Task
-from tuner.workloads.graph import Graph, Tensor
-from tuner.workloads.model.folding import fold_function
+from tuner.graph.folding import fold_function
+from tuner.graph.task_graph import Graph, Tensor
 
 # FuseOps leaves a function of this pattern alone.
 _OPAQUE = 8

@@ -10,11 +10,11 @@ from tvm import relax, tirx
 from search_spaces import ir
 from search_spaces.ir import Expr, PrimFunc, Var
 from tuner.errors import InputError
-from tuner.exporting.compiler import find_compiler
-from tuner.paths import expand_home
 from tuner.relax.calls import as_opaque_kernel
-from tuner.relax.linking import compile_c, with_library
+from tuner.relax.external_modules import compile_c, with_library
 from tuner.relax.prototypes import function_name, kernel_of_prototype
+from tuner.system.compiler import find_compiler
+from tuner.system.paths import expand_home
 
 File = str | os.PathLike[str]
 

@@ -21,20 +21,20 @@ from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
 from search_spaces.task import Task
 from tuner.errors import InputError
-from tuner.exporting.compiler import find_compiler
+from tuner.graph.identity import workload_id
+from tuner.graph.patterns import is_contraction
 from tuner.measure.devices import open_devices
 from tuner.measure.options import DeviceOptions
-from tuner.metaschedule.hardware import stored_device
-from tuner.paths import expand_home
+from tuner.measure.tvm_targets import stored_device
 from tuner.relax.calls import Lowered
-from tuner.relax.linking import compile_c, with_library
+from tuner.relax.external_modules import compile_c, with_library
 from tuner.relax.replacing import replace_tasks
-from tuner.relax.report import Report
 from tuner.relax.stored import StoredSchedules, opened
-from tuner.spaces import default_candidate
-from tuner.targets import open_target
-from tuner.workloads.identity import workload_id
-from tuner.workloads.model.patterns import is_contraction
+from tuner.schedules.lookups import Report
+from tuner.schedules.spaces import default_candidate
+from tuner.schedules.targets import open_target
+from tuner.system.compiler import find_compiler
+from tuner.system.paths import expand_home
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("tuner.relax"), undefined=jinja2.StrictUndefined, trim_blocks=True

@@ -9,11 +9,11 @@ import tvm
 from tvm import relax
 
 from tuner.errors import InputError
+from tuner.graph.task_graph import Graph
 from tuner.relax.calls import is_constant
-from tuner.workloads.graph import Graph
 from tuner.workloads.loading import load_workload
-from tuner.workloads.relax_module import graph_of_relax
-from tuner.workloads.relax_ops import static_shape
+from tuner.workloads.relax.operators import static_shape
+from tuner.workloads.relax.reader import graph_of_relax
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,12 +16,12 @@ from tvm import relax, s_tir
 from search_spaces import ir
 from search_spaces.task import Task
 from tuner.errors import InputError
+from tuner.graph.task_graph import Graph
 from tuner.relax.calls import Lowered, constant_of, emit_graph, emit_program, in_form_of, step_names
 from tuner.relax.operators import readings
-from tuner.workloads.graph import Graph
 from tuner.workloads.prim_funcs import task_of_prim_func, with_shapes
-from tuner.workloads.relax_module import graph_of_relax
-from tuner.workloads.relax_ops import static_shape
+from tuner.workloads.relax.operators import static_shape
+from tuner.workloads.relax.reader import graph_of_relax
 
 
 class Schedules(Protocol):

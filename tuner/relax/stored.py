@@ -11,10 +11,10 @@ from search_spaces.errors import ReplayError
 from search_spaces.program import Program
 from search_spaces.target import Target
 from search_spaces.task import Task
-from tuner.relax.report import Lookup, Report, why_missing
-from tuner.results import candidate_of
-from tuner.workloads.description import describe
-from tuner.workloads.identity import workload_id
+from tuner.graph.description import describe
+from tuner.graph.identity import workload_id
+from tuner.schedules.lookups import Lookup, Report, why_missing
+from tuner.schedules.results import candidate_of
 
 
 class StoredSchedules:

@@ -16,11 +16,11 @@ from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.nests import read_nest, role_of
 from search_spaces.accelerator.templating import driver_header, simulator_source
 from search_spaces.ir import PrimFunc
-from tuner.accelerator import templating
-from tuner.accelerator.toolchain import compile_files
-from tuner.exporting.compiler import find_compiler
-from tuner.measure.arrays import GuardedArray
+from tuner.checking.arrays import GuardedArray
+from tuner.measure.accelerator import templating
+from tuner.measure.accelerator.toolchain import compile_files
 from tuner.report.templating import render
+from tuner.system.compiler import find_compiler
 
 _QUEUES = ("load", "compute", "store", "host")
 

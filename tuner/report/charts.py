@@ -14,11 +14,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from db.standings import BASELINE_SPACE
-from tuner.cli.figures import short_time
-from tuner.cli.tables import printable
+from tuner.display.figures import short_time
+from tuner.display.tables import printable
 from tuner.report.history import History
 from tuner.report.learning import Forecast, spread
-from tuner.report.study import cost_of
+from tuner.study import cost_of
 
 _MAIN, _DOTS, _WINNER, _FAINT = "#1d5fa8", "#9db7d5", "#c2571a", "#d9dde3"
 _STYLE: Any = {

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, column, select, table
 from db import Store, listings
 from db.listings import Filter, TrialRow
 from db.records import Scope, StoredTrial
-from tuner.report.study import cost_of
+from tuner.study import cost_of
 
 _TASKS = table(
     "workload_tasks",

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from db.listings import TrialRow
 from search_spaces.phases import ScheduleBuilder
 from search_spaces.space import Params, SearchSpace
-from tuner.report.study import build_study, cost_of
 from tuner.search.cost_model import CostModel
+from tuner.study import build_study, cost_of
 
 T = TypeVar("T")
 FEWEST_TRIALS = 12

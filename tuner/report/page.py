@@ -8,15 +8,15 @@ from datetime import UTC, datetime
 from markupsafe import Markup
 
 from search_spaces.accelerator.target import AcceleratorTarget
-from tuner.accelerator.placement import runs_on
-from tuner.cli.figures import short_time, whole
-from tuner.measure.workers import Worker
+from tuner.display.figures import short_time, whole
+from tuner.display.placement import runs_on
 from tuner.report import charts, learning
 from tuner.report.history import History, Member
 from tuner.report.reopening import Originals
 from tuner.report.templating import render
 from tuner.report.utilization import Peaks, Utilization
 from tuner.report.winner import Winner, describe_winner
+from tuner.system.workers import Worker
 
 #: Beyond this many, the tasks that take the least time get no plots.
 MOST_PLOTTED = 80

@@ -13,12 +13,12 @@ from search_spaces.cpu.dot_products import dot_product_of
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.ir import Expr, PrimFunc
 from search_spaces.target import Target
+from tuner.checking.arrays import GuardedArray
 from tuner.errors import InputError
-from tuner.exporting.checking import why_not_run
-from tuner.measure.arrays import GuardedArray
-from tuner.measure.limits import Stop
-from tuner.measure.turns import turn
-from tuner.measure.workers import Worker
+from tuner.exporting.program_check import why_not_run
+from tuner.system.limits import Stop
+from tuner.system.machine_lock import turn
+from tuner.system.workers import Worker
 
 _ROUNDS = 200_000
 _SECONDS = 0.2

@@ -13,9 +13,9 @@ from search_spaces.space import SearchSpace
 from search_spaces.target import Target
 from search_spaces.task import Task
 from tuner.errors import InputError
+from tuner.graph.task_graph import Workload
 from tuner.report.history import Member
-from tuner.targets import open_target
-from tuner.workloads.graph import Workload
+from tuner.schedules.targets import open_target
 from tuner.workloads.loading import load_workload
 from tuner.workloads.source import identify
 from tuner.workloads.specs import parse_spec

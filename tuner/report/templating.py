@@ -4,8 +4,8 @@ from typing import Any
 
 import jinja2
 
-from tuner.cli import figures
-from tuner.cli.tables import as_text, printable
+from tuner.display import figures
+from tuner.display.tables import as_text, printable
 
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.PackageLoader("tuner.report"),

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.target import Target
-from tuner.cli.figures import figure
+from tuner.display.figures import figure
 from tuner.errors import InputError
-from tuner.measure.faults import Fault
-from tuner.measure.identity import available_cores, local_device_name
 from tuner.report.accelerator_use import peak_per_cycle
 from tuner.report.history import History
 from tuner.report.peak import Peak, measure_peak
+from tuner.system.faults import Fault
+from tuner.system.machine import available_cores, local_device_name
 
 # A task's label names its element type unless that is float32.
 _DTYPE = re.compile(r" (u?int\d+|b?float\d+\w*|bool)\b")

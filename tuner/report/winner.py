@@ -7,14 +7,14 @@ from db.records import StoredTrial
 from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.target import Target
 from search_spaces.task import Task
-from tuner.exporting.names import AuthorNames
-from tuner.exporting.readable_trace import ReadableTrace
-from tuner.exporting.trace_calls import read_step, spell_call
-from tuner.measure.faults import Fault
-from tuner.measure.limits import Stop
-from tuner.measure.workers import Worker
 from tuner.report.accelerator_use import AcceleratorUse, accelerator_use
-from tuner.results import candidate_of
+from tuner.schedules.printing.names import AuthorNames
+from tuner.schedules.printing.readable_trace import ReadableTrace
+from tuner.schedules.printing.trace_calls import read_step, spell_call
+from tuner.schedules.results import candidate_of
+from tuner.system.faults import Fault
+from tuner.system.limits import Stop
+from tuner.system.workers import Worker
 
 _SECONDS = 120.0
 

@@ -8,7 +8,7 @@ from db import open_store
 from db.location import File, parse_location
 from tuner.database import resolve_filter
 from tuner.errors import InputError
-from tuner.exporting.output import check_output, replacing
+from tuner.system.output import check_output, replacing
 
 
 def write_report(
@@ -37,7 +37,7 @@ def write_report(
             raise InputError(f"{store.location} holds no such trials; run `tuner tune` first")
     from tuner.report.page import render_page
     from tuner.report.reopening import Originals
-    from tuner.targets import open_target
+    from tuner.schedules.targets import open_target
     from tuner.workloads.loading import load_workload
 
     is_description = target is not None and target.strip().lower().endswith(".toml")

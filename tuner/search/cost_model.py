@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from db.records import Sample
 from search_spaces.space import Params, SearchSpace
-from tuner.search.experience import Experience
+from tuner.search.transfer_model import Experience
 from tuner.search.trees import fit_trees
 
 _ROUNDS = 60

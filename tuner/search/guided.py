@@ -15,9 +15,9 @@ from optuna.trial import FrozenTrial, TrialState
 
 from search_spaces.space import Params, PointKey, point_key
 from tuner.search.cost_model import CostModel
-from tuner.search.experience import Experience
 from tuner.search.exploring import choose_diverse
 from tuner.search.points import Points
+from tuner.search.transfer_model import Experience
 
 _PARENTS = 6
 _NEIGHBOURS = 120

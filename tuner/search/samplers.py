@@ -8,9 +8,9 @@ from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 
 from search_spaces.space import Params
 from tuner.errors import InputError
-from tuner.search.experience import Experience
 from tuner.search.guided import GuidedSampler
 from tuner.search.points import Points
+from tuner.search.transfer_model import Experience
 
 #: From a space's points, a seed, the points worth trying first and what other tasks have shown.
 SamplerFactory: TypeAlias = Callable[

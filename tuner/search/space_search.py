@@ -10,9 +10,9 @@ import optuna
 from optuna.trial import Trial, TrialState, create_trial
 
 from search_spaces.space import Params, PointKey, SearchSpace, point_key
-from tuner.search.experience import Experience
 from tuner.search.points import Points
 from tuner.search.samplers import SamplerFactory
+from tuner.search.transfer_model import Experience
 
 _FIRST_GUESSES = 16
 # A sampler that keeps naming rejected or known points is then replaced by chance, for one point.

@@ -12,17 +12,17 @@ from db.records import Scope
 from search_spaces.target import Target
 from tuner.errors import TunerError
 from tuner.exporting import shared_library
-from tuner.exporting.compiler import find_compiler
 from tuner.exporting.isolation import run_isolated
 from tuner.exporting.job import Job
-from tuner.measure.faults import Fault
-from tuner.measure.identity import available_cores
-from tuner.measure.limits import Limits, Stop
-from tuner.measure.turns import turn
-from tuner.measure.workers import Worker
+from tuner.graph.task_graph import Workload
 from tuner.runtime.library import load
+from tuner.system.compiler import find_compiler
+from tuner.system.faults import Fault
+from tuner.system.limits import Limits, Stop
+from tuner.system.machine import available_cores
+from tuner.system.machine_lock import turn
+from tuner.system.workers import Worker
 from tuner.tuning.summary import ModelResult
-from tuner.workloads.graph import Workload
 
 _TIMING_SECONDS = 0.5
 _BUILD_SECONDS_PER_TASK = 0.4

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from db import Store
 from db.records import StoredTrial
 from tuner.measure.measurer import Measurer
-from tuner.measure.records import Point
-from tuner.metaschedule.rechecking import recheck_best
-from tuner.results import trial_record
+from tuner.schedules.outcomes import Point
+from tuner.schedules.results import trial_record
 from tuner.search.budget import Budget, batch_size
 from tuner.search.cost_model import sample_of
-from tuner.tuning.finals import Finals
+from tuner.tuning.drift import steady_costs
+from tuner.tuning.rebenchmark import Finals
+from tuner.tuning.rechecking import recheck_best
 from tuner.tuning.task_state import Arm, TaskState
-from tuner.tuning.yardstick import steady_costs
 
 
 @dataclass(frozen=True)

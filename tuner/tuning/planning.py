@@ -10,13 +10,13 @@ from db import Store
 from db.records import Scope, WorkloadRecord
 from search_spaces.space import SearchSpace
 from search_spaces.target import Target
-from tuner.search.experience import Experience
+from tuner.graph.task_graph import Workload
+from tuner.schedules.spaces import BASELINE, SpaceChoice, SpaceOptions
 from tuner.search.samplers import SamplerFactory
 from tuner.search.space_search import SpaceSearch
+from tuner.search.transfer_model import Experience
 from tuner.search.warm_start import similar_points
-from tuner.spaces import BASELINE, SpaceChoice, SpaceOptions
 from tuner.tuning.task_state import Arm, TaskState
-from tuner.workloads.graph import Workload
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from db import DatabaseError, Store, open_store
 from tuner.errors import InputError
-from tuner.measure.limits import Limits
 from tuner.measure.options import DeviceOptions
-from tuner.measure.workers import prewarm
 from tuner.search.budget import Budget, parse_duration
+from tuner.system.limits import Limits
+from tuner.system.workers import prewarm
 from tuner.tuning.summary import Progress, TaskResult, TuneResult
 from tuner.workloads.source import identify
 
@@ -65,8 +65,8 @@ def tune(
     prewarm()
     from search_spaces.cpu.target import CpuTarget
     from tuner.measure.measurer import open_measurer
+    from tuner.schedules.spaces import SpaceOptions
     from tuner.search.samplers import sampler_factory
-    from tuner.spaces import SpaceOptions
     from tuner.tuning import end_to_end
     from tuner.tuning.loop import Loop
     from tuner.tuning.planning import Planner

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from db import Store
 from db.records import Params, Scope, StoredTrial, WorkloadRecord
 from search_spaces.task import Task
+from tuner.schedules.spaces import BASELINE, SpaceChoice
 from tuner.search.space_search import SpaceSearch
-from tuner.spaces import BASELINE, SpaceChoice
 
 MOST_LEADERS = 8
 # A trial counts as a gain if it is this much faster than the best before it.

@@ -24,7 +24,7 @@ class Format:
 
 FORMATS = {
     ".py": Format("tuner.workloads.python_file"),
-    ".onnx": Format("tuner.workloads.onnx_file", extra="onnx"),
+    ".onnx": Format("tuner.workloads.onnx.reader", extra="onnx"),
     ".tflite": Format("tuner.workloads.tflite.reader", extra="tflite"),
     # The reader answers the binary forms with the command that turns them into text.
     **dict.fromkeys((".mlir", ".mlirbc", ".tosa"), Format("tuner.workloads.tosa.reader")),

@@ -12,11 +12,11 @@ from db.records import SourceRecord
 from search_spaces import ir
 from search_spaces.task import Task
 from tuner.errors import InputError
-from tuner.workloads.description import describe
+from tuner.graph.description import describe
+from tuner.graph.identity import workload_id
+from tuner.graph.memory import check_fits_memory
+from tuner.graph.task_graph import DistinctTask, Graph, Step, Workload
 from tuner.workloads.formats import FORMATS, WorkloadFile
-from tuner.workloads.graph import DistinctTask, Graph, Step, Workload
-from tuner.workloads.identity import workload_id
-from tuner.workloads.memory import check_fits_memory
 from tuner.workloads.python_file import graph_of_object
 from tuner.workloads.source import check_dims, identify
 from tuner.workloads.spec_graph import graph_of_spec

@@ -9,8 +9,8 @@ from search_spaces import ir
 from search_spaces.ir import PrimFunc, Var
 from search_spaces.task import Task
 from tuner.errors import InputError
+from tuner.graph.formulas import INDEX
 from tuner.workloads.dims import check_dims_match
-from tuner.workloads.formulas import INDEX
 
 
 def task_of_prim_func(func: PrimFunc, dims: Mapping[str, int], where: str) -> Task:

@@ -7,13 +7,13 @@ import tvm
 from tvm import relax, tirx
 
 from tuner.errors import InputError
-from tuner.user_code import import_file
+from tuner.graph.function_graph import graph_of_task
+from tuner.graph.task_graph import Graph
 from tuner.workloads.formats import WorkloadFile
-from tuner.workloads.function_graph import graph_of_task
-from tuner.workloads.graph import Graph
 from tuner.workloads.prim_funcs import task_of_prim_func
-from tuner.workloads.relax_module import graph_of_relax
+from tuner.workloads.relax.reader import graph_of_relax
 from tuner.workloads.specs import suggestion
+from tuner.workloads.user_code import import_file
 
 KINDS = (tirx.PrimFunc, relax.Function, tvm.IRModule)
 

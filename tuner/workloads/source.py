@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import InputError
-from tuner.paths import expand_home
+from tuner.system.paths import expand_home
 from tuner.workloads.formats import FORMATS, WorkloadFile
 from tuner.workloads.specs import LARGEST_SIZE, OPS, Spec, parse_spec, spell
 

@@ -8,11 +8,11 @@ from tvm import tirx
 from search_spaces import ir
 from search_spaces.ir import Buffer
 from search_spaces.stages import Stage
-from tuner.workloads import operators
-from tuner.workloads.formulas import compute, follow, literal, load, new_buffer, task_of
-from tuner.workloads.function_graph import graph_of_task
-from tuner.workloads.graph import Graph
-from tuner.workloads.operators import Window, widened
+from tuner.graph import operators
+from tuner.graph.formulas import compute, follow, literal, load, new_buffer, task_of
+from tuner.graph.function_graph import graph_of_task
+from tuner.graph.operators import Window, widened
+from tuner.graph.task_graph import Graph
 from tuner.workloads.specs import AddSpec, Conv2dSpec, MatmulSpec, Spec
 
 

@@ -7,11 +7,11 @@ from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.reading import presets
 from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.space import realize
-from tuner.accelerator.library import Library
-from tuner.accelerator.toolchain import Toolchain
-from tuner.exporting.checking import Built, functions_of
-from tuner.measure.reference import expect, make_inputs
-from tuner.spaces import SpaceOptions
+from tuner.checking.reference import expect, make_inputs
+from tuner.exporting.program_check import Built, functions_of
+from tuner.measure.accelerator.library import Library
+from tuner.measure.accelerator.toolchain import Toolchain
+from tuner.schedules.spaces import SpaceOptions
 from tuner.workloads.loading import load_workload
 
 STRICT = ("gcc", "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror")

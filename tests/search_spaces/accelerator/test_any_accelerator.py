@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from tuner.measure.reference import make_inputs
+from tuner.checking.reference import make_inputs
 from tuner.search.points import Points
 
 PADS = ["pad_top", "pad_bottom", "pad_left", "pad_right"]

@@ -10,7 +10,7 @@ from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.reading import presets
 from search_spaces.accelerator.templating import driver_header, simulator_source
 from tuner.errors import InputError
-from tuner.targets import open_target
+from tuner.schedules.targets import open_target
 
 GEMMINI = presets()["gemmini"].read_text()
 ROOT = Path(__file__).parents[3]

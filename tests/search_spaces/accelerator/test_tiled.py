@@ -6,7 +6,7 @@ from tvm import te, tirx, topi
 
 from search_spaces.errors import Rejected
 from search_spaces.space import Baseline, realize
-from tuner.measure.reference import make_inputs
+from tuner.checking.reference import make_inputs
 
 CONV = "conv2d:c=64,h=56,w=56,k=64,r=3,pad=1,dtype=int8"
 

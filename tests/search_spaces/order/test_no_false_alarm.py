@@ -9,9 +9,9 @@ from search_spaces.order.hazards import find_under_vector, find_wrong_strides
 from search_spaces.order.lost_work import find_lost_work
 from search_spaces.order.replay import replay
 from search_spaces.space import schedule_point
+from tuner.schedules.spaces import SpaceChoice
+from tuner.schedules.targets import open_target
 from tuner.search.points import Points
-from tuner.spaces import SpaceChoice
-from tuner.targets import open_target
 from tuner.workloads.loading import load_workload
 
 CONV = "conv2d:c=32,h=14,w=14,k=32,r=3,pad=1,bias=1,relu=1"

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 from db import DatabaseError, open_store
 from db.records import Scope, SourceRecord, TrialRecord, WorkloadRecord
-from tuner.cli import tables
 from tuner.cli.db import app
+from tuner.display import tables
 from tuner.workloads.source import identify
 
 SPEC = "conv2d:c=512,h=7,w=7,k=512,r=3,pad=1,bias=1,relu=1"

@@ -4,10 +4,10 @@ from tvm import s_tir
 from db import open_store
 from db.records import Scope, StoredTrial, TrialRecord
 from search_spaces.traces import dump_trace
-from tuner.exporting.compiler import find_compiler
 from tuner.exporting.job import Job
 from tuner.measure.devices import device_name
-from tuner.targets import open_target
+from tuner.schedules.targets import open_target
+from tuner.system.compiler import find_compiler
 from tuner.workloads.loading import load_workload
 
 

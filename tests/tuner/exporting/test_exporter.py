@@ -13,7 +13,7 @@ from tuner.cli.export import export as export_command
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting.exporter import export
 from tuner.runtime.library import load
-from tuner.user_code import import_file
+from tuner.workloads.user_code import import_file
 
 SPEC = "matmul:m=6,n=24,k=10,bias=1"
 FOREIGN_CPU = "cortex-a76" if platform.machine() == "x86_64" else "znver3"

@@ -8,7 +8,7 @@ from tvm.s_tir import meta_schedule as ms
 import tuner
 from db import open_store
 from tuner.exporting import metaschedule_database
-from tuner.targets import open_target
+from tuner.schedules.targets import open_target
 from tuner.workloads.loading import load_workload
 
 SPEC = "matmul:m=12,n=32,k=8"

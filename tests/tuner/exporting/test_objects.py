@@ -2,11 +2,11 @@ import pytest
 from tvm import te, tirx
 
 from tuner.exporting.objects import write_objects
-from tuner.measure.faults import Fault
-from tuner.measure.identity import available_cores
-from tuner.measure.limits import Stop
-from tuner.measure.workers import Worker
-from tuner.targets import open_target
+from tuner.schedules.targets import open_target
+from tuner.system.faults import Fault
+from tuner.system.limits import Stop
+from tuner.system.machine import available_cores
+from tuner.system.workers import Worker
 
 
 def function(formula):

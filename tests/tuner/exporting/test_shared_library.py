@@ -8,9 +8,9 @@ from db.records import SourceRecord
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting import call_plan, shared_library
 from tuner.exporting.arena import Arena
-from tuner.exporting.compiler import find_compiler
+from tuner.graph.task_graph import Graph, Step, Tensor, Workload
 from tuner.runtime.library import load
-from tuner.workloads.graph import Graph, Step, Tensor, Workload
+from tuner.system.compiler import find_compiler
 from tuner.workloads.loading import load_workload
 
 RANDOM = np.random.default_rng(1)

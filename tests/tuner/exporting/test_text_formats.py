@@ -10,7 +10,7 @@ from tvm import s_tir, te, tirx
 
 from search_spaces import ir
 from tuner.exporting import python_schedule, trace_file, tvmscript
-from tuner.user_code import import_file
+from tuner.workloads.user_code import import_file
 
 SPEC = "matmul:m=6,n=24,k=10,bias=1"
 CONV = "conv2d:c=16,h=7,w=7,k=32,r=3,pad=1,bias=1,relu=1"

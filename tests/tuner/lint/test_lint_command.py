@@ -7,7 +7,7 @@ import tuner
 from tuner.cli.main import _run
 from tuner.errors import ScheduleError
 from tuner.lint.linting import ScheduleFile, write_checked
-from tuner.user_code import import_file
+from tuner.workloads.user_code import import_file
 
 ROOT = Path(__file__).parents[3]
 OLDER = (ROOT / "tests/tuner/data/older_schedule.txt").read_text()

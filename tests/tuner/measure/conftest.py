@@ -4,9 +4,9 @@ import pytest
 from tvm import te, topi
 
 from search_spaces.task import Task
-from tuner.measure import turns
-from tuner.measure.records import Point
-from tuner.spaces import SpaceChoice
+from tuner.schedules.outcomes import Point
+from tuner.schedules.spaces import SpaceChoice
+from tuner.system import machine_lock
 
 SPACES = Path(__file__).with_name("sample_spaces.py")
 
@@ -16,7 +16,7 @@ def own_locks(tmp_path, monkeypatch):
     """Tests that hang a kernel on purpose should not hold up other tuners on this machine."""
     for name in ("GATE", "CORES"):
         (tmp_path / name).touch()
-        monkeypatch.setattr(turns, name, str(tmp_path / name))
+        monkeypatch.setattr(machine_lock, name, str(tmp_path / name))
 
 
 @pytest.fixture(scope="session")

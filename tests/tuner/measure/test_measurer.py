@@ -12,17 +12,17 @@ from search_spaces.candidate import Candidate
 from search_spaces.task import Task
 from search_spaces.variants import DIRECT
 from tuner.errors import InputError
-from tuner.measure import turns, workers
 from tuner.measure.builder import LocalPool
 from tuner.measure.devices import device_name
-from tuner.measure.faults import DeviceLost
-from tuner.measure.limits import Limits, Stop
-from tuner.measure.local import LocalDevice
+from tuner.measure.local.device import LocalDevice
 from tuner.measure.measurer import Measurer, open_measurer
 from tuner.measure.options import DeviceOptions
-from tuner.measure.records import Point
-from tuner.spaces import BASELINE, SpaceChoice
-from tuner.targets import open_target
+from tuner.schedules.outcomes import Point
+from tuner.schedules.spaces import BASELINE, SpaceChoice
+from tuner.schedules.targets import open_target
+from tuner.system import machine_lock, workers
+from tuner.system.faults import DeviceLost
+from tuner.system.limits import Limits, Stop
 
 
 def opened(**options):
@@ -243,7 +243,7 @@ def test_waiting_for_another_tuner_is_not_a_timeout(task, tiled):
     taken, released = threading.Event(), threading.Event()
 
     def other_tuner_builds():
-        with turns.turn(Stop(), alone=False):
+        with machine_lock.turn(Stop(), alone=False):
             taken.set()
             time.sleep(2.5)
             released.set()
@@ -312,7 +312,7 @@ def test_bad_options_are_refused(options, text):
 def test_a_target_needs_its_cpu_flags(monkeypatch):
     if not open_target(None, 1).cpu.required_flags:
         pytest.skip("this CPU's flags are not known")
-    monkeypatch.setattr("tuner.measure.local.host_flags", lambda: frozenset({"fpu"}))
+    monkeypatch.setattr("tuner.measure.local.device.host_flags", lambda: frozenset({"fpu"}))
     with pytest.raises(InputError, match="this machine lacks"):
         opened()
 

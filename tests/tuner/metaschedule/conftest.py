@@ -9,7 +9,7 @@ import tvm
 from tvm import relax, te
 from tvm.s_tir import meta_schedule as ms
 
-from tuner.metaschedule.hardware import cpu_target
+from tuner.measure.tvm_targets import cpu_target
 
 INTRINSICS = "tvm.s_tir.tensor_intrin"
 

@@ -9,7 +9,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from search_spaces.traces import dump_trace
 from tuner.cli.main import _run
-from tuner.metaschedule.stock_schedules import stock_schedule
+from tuner.schedules.stock.conversion import stock_schedule
 from tuner.workloads.loading import load_workload
 
 SPEC = "matmul:m=12,n=32,k=8"

@@ -6,8 +6,8 @@ from tvm.s_tir import meta_schedule as ms
 
 import tuner
 from search_spaces import ir
+from tuner.measure.tvm_targets import cpu_target
 from tuner.metaschedule import Database
-from tuner.metaschedule.hardware import cpu_target
 
 compile_tir = ms.tir_integration.compile_tir
 

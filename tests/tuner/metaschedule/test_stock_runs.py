@@ -10,7 +10,7 @@ from tvm.s_tir import meta_schedule as ms
 
 import tuner
 from tuner import metaschedule as ours
-from tuner.metaschedule.stock_schedules import packs_weights
+from tuner.schedules.stock.conversion import packs_weights
 
 PARTS = {
     "database": ours.Database,

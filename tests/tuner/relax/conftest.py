@@ -3,7 +3,7 @@ import pytest
 import tvm
 from tvm import relax
 
-from tuner.metaschedule.hardware import cpu_target
+from tuner.measure.tvm_targets import cpu_target
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ from db import open_store
 from db.records import Scope, TrialRecord
 from tuner.measure.devices import device_name
 from tuner.relax import ApplySchedules
-from tuner.spaces import default_candidate
-from tuner.targets import open_target
+from tuner.schedules.spaces import default_candidate
+from tuner.schedules.targets import open_target
 from tuner.workloads.loading import load_workload
 
 

@@ -9,7 +9,7 @@ from tvm.relax import op
 import tuner
 from tuner.relax import legalize_with
 from tuner.relax.prototypes import kernel_of_prototype
-from tuner.user_code import import_file
+from tuner.workloads.user_code import import_file
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "extern_kernel.py"
 # Not a sum, so that a result shows which kernel ran.

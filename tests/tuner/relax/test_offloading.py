@@ -8,7 +8,7 @@ from tvm.relax import op
 import tuner
 from search_spaces.accelerator.templating import simulator_source
 from tuner.relax import Offload
-from tuner.targets import open_target
+from tuner.schedules.targets import open_target
 
 
 @pytest.fixture

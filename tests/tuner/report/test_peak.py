@@ -5,7 +5,7 @@ import tvm
 
 from tuner.errors import InputError
 from tuner.report import peak
-from tuner.targets import open_target
+from tuner.schedules.targets import open_target
 
 
 def test_the_loop_does_every_multiply_add_that_is_counted_and_in_registers():

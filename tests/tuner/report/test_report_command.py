@@ -9,7 +9,7 @@ import tuner
 from db import open_store
 from db.records import Scope, SourceRecord, TrialRecord, WorkloadRecord
 from tuner.cli.main import _run
-from tuner.cli.tables import printable
+from tuner.display.tables import printable
 from tuner.report import page
 
 

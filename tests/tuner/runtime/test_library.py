@@ -10,10 +10,10 @@ from db.records import Scope, StoredTrial, TrialRecord
 from search_spaces.traces import dump_trace
 from tuner.errors import InputError
 from tuner.exporting import shared_library
-from tuner.exporting.compiler import find_compiler
 from tuner.exporting.job import Job
 from tuner.runtime.library import load
-from tuner.targets import open_target
+from tuner.schedules.targets import open_target
+from tuner.system.compiler import find_compiler
 from tuner.workloads.loading import load_workload
 
 RANDOM = np.random.default_rng(2)

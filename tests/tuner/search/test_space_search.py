@@ -10,11 +10,11 @@ from db.records import Sample
 from search_spaces import Rejected, SearchSpace
 from search_spaces.space import point_key
 from tuner.search.cost_model import sample_of
-from tuner.search.experience import Experience
 from tuner.search.exploring import choose_diverse
 from tuner.search.guided import GuidedSampler
 from tuner.search.samplers import SAMPLERS, sampler_factory
 from tuner.search.space_search import SpaceSearch
+from tuner.search.transfer_model import Experience
 
 
 class Grid(SearchSpace):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tvm
 
-from tuner.measure.evaluator import evaluate
+from tuner.checking.evaluator import evaluate
 from tuner.workloads.loading import load_workload
 
 

@@ -6,8 +6,8 @@ import tvm
 from tvm import relax
 
 from tuner.errors import InputError
-from tuner.user_code import import_file
 from tuner.workloads.loading import load_workload
+from tuner.workloads.user_code import import_file
 
 HEADER = """
 from tvm.script import ir as I, relax as R, tirx as T

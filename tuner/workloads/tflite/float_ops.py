@@ -9,9 +9,9 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
-from tuner.workloads.formulas import literal
-from tuner.workloads.model import basics, layers
-from tuner.workloads.model.basics import clamped, pointwise, require
+from tuner.graph import basics, layers
+from tuner.graph.basics import clamped, pointwise, require
+from tuner.graph.formulas import literal
 from tuner.workloads.tflite.operation import ACTIVATION_BOUNDS, Converter, Operation
 
 

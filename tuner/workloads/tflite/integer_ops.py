@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from search_spaces.ir import Buffer
-from tuner.workloads.integer import arithmetic, contractions, pooling
-from tuner.workloads.integer.arithmetic import Term
-from tuner.workloads.integer.rescale import Sums, rescale, rescale_as_float64
-from tuner.workloads.integer.scales import Array, Encoding, Scale, round_away
-from tuner.workloads.integer.softmax import softmax
-from tuner.workloads.model import basics
-from tuner.workloads.model.basics import Unsupported, require
+from tuner.graph import basics
+from tuner.graph.basics import Unsupported, require
+from tuner.graph.integer import arithmetic, contractions, pooling
+from tuner.graph.integer.arithmetic import Term
+from tuner.graph.integer.rescale import Sums, rescale, rescale_as_float64
+from tuner.graph.integer.scales import Array, Encoding, Scale, round_away
+from tuner.graph.integer.softmax import softmax
 from tuner.workloads.tflite import tables
 from tuner.workloads.tflite.model import TensorInfo
 from tuner.workloads.tflite.operation import ACTIVATION_BOUNDS, Converter, Operation

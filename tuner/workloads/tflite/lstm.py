@@ -6,12 +6,12 @@ import numpy as np
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
-from tuner.workloads.formulas import compute, load
-from tuner.workloads.integer import contractions, fixed_point
-from tuner.workloads.integer.rescale import Sums, rescale, rescale_wide, saturated
-from tuner.workloads.integer.scales import Encoding, Scale
-from tuner.workloads.model import basics
-from tuner.workloads.model.basics import Unsupported, clamped, require
+from tuner.graph import basics
+from tuner.graph.basics import Unsupported, clamped, require
+from tuner.graph.formulas import compute, load
+from tuner.graph.integer import contractions, fixed_point
+from tuner.graph.integer.rescale import Sums, rescale, rescale_wide, saturated
+from tuner.graph.integer.scales import Encoding, Scale
 from tuner.workloads.tflite.model import TensorInfo
 from tuner.workloads.tflite.operation import Operation
 

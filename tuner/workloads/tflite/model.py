@@ -13,7 +13,7 @@ import numpy as np
 import tflite
 
 from tuner.errors import InputError
-from tuner.workloads.integer.scales import Array
+from tuner.graph.integer.scales import Array
 from tuner.workloads.refusals import check_not_mislabelled
 
 NUMPY_TYPES = ("float16", "float32", "int8", "uint8", "int16", "int32", "int64")

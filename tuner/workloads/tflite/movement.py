@@ -8,10 +8,10 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
-from tuner.workloads.integer.arithmetic import look_up
-from tuner.workloads.integer.scales import every_value, round_away
-from tuner.workloads.model import basics
-from tuner.workloads.model.basics import Unsupported, require
+from tuner.graph import basics
+from tuner.graph.basics import Unsupported, require
+from tuner.graph.integer.arithmetic import look_up
+from tuner.graph.integer.scales import every_value, round_away
 from tuner.workloads.tflite.operation import Converter, Operation
 
 

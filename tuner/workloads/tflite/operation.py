@@ -9,11 +9,11 @@ import tflite
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
-from tuner.workloads.integer.scales import Array
-from tuner.workloads.model import basics
-from tuner.workloads.model.basics import Malformed, Unsupported, require
-from tuner.workloads.model.network import Network
-from tuner.workloads.operators import Window
+from tuner.graph import basics
+from tuner.graph.basics import Malformed, Unsupported, require
+from tuner.graph.integer.scales import Array
+from tuner.graph.network import Network
+from tuner.graph.operators import Window
 from tuner.workloads.tflite.model import OperatorInfo, TensorInfo, names_in
 
 ACTIVATION_BOUNDS = {

@@ -5,11 +5,11 @@ from pathlib import Path
 from search_spaces import ir
 from search_spaces.ir import Buffer
 from tuner.errors import InputError
+from tuner.graph.basics import Malformed, Unsupported, require
+from tuner.graph.network import Network
+from tuner.graph.task_graph import Graph
 from tuner.workloads.dims import check_dims_match
 from tuner.workloads.formats import WorkloadFile
-from tuner.workloads.graph import Graph
-from tuner.workloads.model.basics import Malformed, Unsupported, require
-from tuner.workloads.model.network import Network
 from tuner.workloads.refusals import unsupported_operators
 from tuner.workloads.tflite import float_ops, integer_ops, lstm, movement
 from tuner.workloads.tflite.model import (

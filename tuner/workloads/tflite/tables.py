@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tuner.workloads.integer.scales import Array, Scale, every_value, round_away
-from tuner.workloads.model.basics import require
+from tuner.graph.basics import require
+from tuner.graph.integer.scales import Array, Scale, every_value, round_away
 from tuner.workloads.tflite.operation import Operation
 
 

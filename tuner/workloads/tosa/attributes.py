@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.workloads.integer.scales import Array
+from tuner.graph.integer.scales import Array
 from tuner.workloads.tosa.tokens import TextError, Tokens
 
 LARGEST_RANK = 8

@@ -14,12 +14,12 @@ from tvm import tirx
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
 from search_spaces.stages import Reducer
-from tuner.workloads.formulas import literal, load, numbered, reduce
-from tuner.workloads.integer import arithmetic
-from tuner.workloads.integer.rescale import saturated, within_bounds
-from tuner.workloads.integer.scales import Encoding
-from tuner.workloads.model import basics
-from tuner.workloads.model.basics import Unsupported, clamped, pointwise, require
+from tuner.graph import basics
+from tuner.graph.basics import Unsupported, clamped, pointwise, require
+from tuner.graph.formulas import literal, load, numbered, reduce
+from tuner.graph.integer import arithmetic
+from tuner.graph.integer.rescale import saturated, within_bounds
+from tuner.graph.integer.scales import Encoding
 from tuner.workloads.tosa.attributes import as_float
 from tuner.workloads.tosa.operation import Converter, Operation
 

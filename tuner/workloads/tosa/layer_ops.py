@@ -7,12 +7,12 @@ import numpy as np
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
-from tuner.workloads.integer import arithmetic, contractions, pooling
-from tuner.workloads.integer.arithmetic import Term
-from tuner.workloads.integer.rescale import Sums, materialized, rescale, rescale_wide
-from tuner.workloads.integer.scales import SHIFTS, Encoding, Scale
-from tuner.workloads.model import basics, layers
-from tuner.workloads.model.basics import Unsupported, pointwise, require
+from tuner.graph import basics, layers
+from tuner.graph.basics import Unsupported, pointwise, require
+from tuner.graph.integer import arithmetic, contractions, pooling
+from tuner.graph.integer.arithmetic import Term
+from tuner.graph.integer.rescale import Sums, materialized, rescale, rescale_wide
+from tuner.graph.integer.scales import SHIFTS, Encoding, Scale
 from tuner.workloads.tosa.operation import Converter, Operation
 
 PRODUCT_TYPES = (("float32",) * 3, ("int8", "int8", "int32"))

@@ -6,9 +6,9 @@ import numpy as np
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
-from tuner.workloads.formulas import compute, load, numbered
-from tuner.workloads.model import basics
-from tuner.workloads.model.basics import require
+from tuner.graph import basics
+from tuner.graph.basics import require
+from tuner.graph.formulas import compute, load, numbered
 from tuner.workloads.tosa.operation import Converter, Operation
 
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
-from tuner.workloads.integer.arithmetic import Term
-from tuner.workloads.integer.rescale import Sums
-from tuner.workloads.integer.scales import Array
-from tuner.workloads.model.basics import Unsupported, require
-from tuner.workloads.model.network import Network
-from tuner.workloads.operators import Window
+from tuner.graph.basics import Unsupported, require
+from tuner.graph.integer.arithmetic import Term
+from tuner.graph.integer.rescale import Sums
+from tuner.graph.integer.scales import Array
+from tuner.graph.network import Network
+from tuner.graph.operators import Window
 from tuner.workloads.tosa.parser import Statement
 
 

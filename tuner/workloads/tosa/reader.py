@@ -9,13 +9,13 @@ from typing import Any
 from search_spaces import ir
 from search_spaces.ir import Buffer
 from tuner.errors import InputError
+from tuner.graph.basics import Malformed, Unsupported, require
+from tuner.graph.formulas import new_buffer
+from tuner.graph.memory import check_fits_memory
+from tuner.graph.network import Network
+from tuner.graph.task_graph import Graph
 from tuner.workloads.dims import check_dims_match
 from tuner.workloads.formats import WorkloadFile
-from tuner.workloads.formulas import new_buffer
-from tuner.workloads.graph import Graph
-from tuner.workloads.memory import check_fits_memory
-from tuner.workloads.model.basics import Malformed, Unsupported, require
-from tuner.workloads.model.network import Network
 from tuner.workloads.refusals import check_not_mislabelled, unsupported_operators
 from tuner.workloads.tosa import elementwise_ops, layer_ops, movement
 from tuner.workloads.tosa.attributes import DTYPES, Elements

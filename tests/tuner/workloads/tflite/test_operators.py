@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from search_spaces import ir
-from tuner.workloads.integer.scales import every_value
+from tuner.graph.integer.scales import every_value
 
 seeds, sides, steps = st.integers(0, 2**31), st.integers(1, 3), st.integers(1, 2)
 bytes_, any_type = st.sampled_from(["int8", "uint8"]), st.sampled_from(["int8", "uint8", "float32"])

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tuner
+from tuner.checking.evaluator import evaluate
+from tuner.checking.inputs import make_inputs
 from tuner.errors import InputError
-from tuner.measure.evaluator import evaluate
-from tuner.measure.inputs import make_inputs
 from tuner.workloads.loading import load_workload
 
 

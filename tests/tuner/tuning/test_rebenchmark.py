@@ -1,0 +1,59 @@
+"""Who wins, on a real database and a scripted clock."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from db import open_store
+from db.records import Scope, SourceRecord, TrialRecord, WorkloadRecord
+from tuner.schedules.outcomes import Outcome
+from tuner.schedules.spaces import BASELINE
+from tuner.tuning.rebenchmark import Finals
+from tuner.tuning.task_state import Arm, TaskState
+
+RECORD = WorkloadRecord("task", "task", 1, "family", (1,))
+SCOPE = Scope("task", "cpu", "here", 1)
+
+
+@pytest.fixture
+def winner(tmp_path):
+    """Each trial is named by its space, and has a first reading and the rounds of the finals."""
+
+    def find(**readings):
+        def compare(task, candidates, seconds):
+            rounds = [readings[candidate.trace][1] for candidate in candidates]
+            return [Outcome(i, "ok" if x else "wrong", timings=x) for i, x in enumerate(rounds)]
+
+        with open_store(tmp_path / "tuner.db", create=True) as store:
+            store.add_source(SourceRecord("source", "source", ((RECORD, 1),)))
+            where = {"target": SCOPE.target, "device": SCOPE.device, "threads": 1}
+            run = store.start_run(sources=["source"], search="tpe", seed=0, versions={}, **where)
+            for name, (first, _) in readings.items():
+                record = TrialRecord(name, "1", {}, "ok", True, trace=name, timings=(first,))
+                store.add_trial(run, SCOPE, record)
+            search = SimpleNamespace(record=lambda *_: None)
+            arms = [Arm(BASELINE, name, "1", search) for name in readings]
+            task = TaskState(None, RECORD, 1, SCOPE, arms)
+            task.catch_up(store, run)
+            measurer = SimpleNamespace(unit="seconds", compare=compare)
+            Finals(store, run, measurer, [task], None).run(math.inf, lambda _: None)
+            return store.best(SCOPE).record.space
+
+    return find
+
+
+def test_the_fastest_in_turns_wins_whatever_it_read_alone(winner):
+    assert winner(baseline=(9, None), lucky=(1, (3, 3, 3)), steady=(1.2, (2, 2, 2))) == "steady"
+
+
+def test_untuned_code_that_was_disturbed_when_first_read_still_wins(winner):
+    assert winner(baseline=(2.5, (1, 1, 1)), tuned=(1, (2, 2, 2))) == "baseline"
+
+
+def test_a_winner_by_pairs_is_never_reported_as_slower_than_the_untuned_code(winner):
+    assert winner(baseline=(1, (2, 4, 9)), tuned=(1, (1, 8, 8))) == "baseline"
+
+
+def test_a_leader_that_fails_gives_way_to_the_next(winner):
+    assert winner(baseline=(9, (9, 9, 9)), racy=(1, ())) == "baseline"

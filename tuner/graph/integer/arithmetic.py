@@ -1,0 +1,154 @@
+"""Elementwise operators on quantized tensors, and conversions to and from floats."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from search_spaces import ir
+from search_spaces.ir import Buffer, Expr
+from tuner.graph.basics import clamped, pointwise
+from tuner.graph.formulas import compute, literal, load, numbered
+from tuner.graph.integer.rescale import (
+    Sums,
+    materialized,
+    rescale,
+    rescale_wide,
+    rounded_away,
+    saturated,
+    within_bounds,
+)
+from tuner.graph.integer.scales import Array, Encoding, Scale, every_value
+from tuner.graph.network import Network
+
+# The usual shift comes first, so that most sums of one shape are one task.
+_SHIFTS = (22, 23, 21, 24, 20, 19, 18, 17, 16)
+_CHANGES = sorted(itertools.product(range(-2, 3), repeat=2), key=lambda pair: math.hypot(*pair))
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """An 8-bit tensor less its zero point, put through each scale in turn, times `sign`."""
+
+    tensor: Buffer
+    zero_point: int
+    scales: tuple[Scale, ...] = ()
+    sign: int = 1
+
+    @property
+    def slope(self) -> float:
+        return self.sign * math.prod(scale.factor.item() for scale in self.scales)
+
+    def values(self) -> Array:
+        """For each value of the tensor's type."""
+        values = every_value(ir.dtype_of(self.tensor)) - self.zero_point
+        for scale in self.scales:
+            values = scale(values)
+        return self.sign * values
+
+
+def add(network: Network, left: Term, right: Term, scale: Scale, output: Encoding) -> Buffer:
+    """`scale(left + right)`.
+
+    As defined, that takes three roundings. There are only 65,536 pairs of inputs, so a single
+    `(a * p + b * q + c) >> shift` is used whenever one is found that agrees on all of them.
+    """
+    results = output(scale(left.values()[:, None] + right.values()))
+    if (fit := _linear_fit(left, right, scale, results, output)) is not None:
+        shift, numbers = fit
+
+        def formula(a: Expr, b: Expr, p: Expr, q: Expr, c: Expr) -> Expr:
+            total = a.astype("int32") * p + b.astype("int32") * q + c
+            return saturated(total >> shift, output.dtype)
+
+        constants = [network.parameter(np.asarray(number, np.int32)) for number in numbers]
+        total = pointwise(network, "add", formula, left.tensor, right.tensor, *constants)
+        return within_bounds(network, total, output)
+    a, b = (materialized(network, _scaled(network, term)) for term in (left, right))
+    total = pointwise(network, "add", lambda x, y: x * left.sign + y * right.sign, a, b)
+    reach = np.asarray(sum(np.abs(term.values()).max() for term in (left, right)))
+    return rescale(network, Sums(total, np.zeros((), np.int64), -reach, reach), scale, output)
+
+
+def multiply(network: Network, a: Buffer, a_zero: int, b: Buffer, b_zero: int) -> Sums:
+    def formula(x: Expr, y: Expr) -> Expr:
+        return (x.astype("int32") - a_zero) * (y.astype("int32") - b_zero)
+
+    reach = np.asarray(255 * 255)
+    return Sums(pointwise(network, "mul", formula, a, b), np.zeros((), np.int64), -reach, reach)
+
+
+def look_up(network: Network, x: Buffer, table: Array) -> Buffer:
+    """`table` has an entry for each value of an 8-bit type, from the least."""
+    entries, least = network.constant(table), int(np.iinfo(ir.dtype_of(x)).min)
+
+    def entry(value: Expr) -> Expr:
+        return load(entries, [value.astype("int32") - least])
+
+    return pointwise(network, "table", entry, x)
+
+
+def interpolate(network: Network, x: Buffer, table: Array) -> Buffer:
+    """Looks an int16 up between 513 entries. The result is int32, with 7 more bits."""
+    starts, slopes = network.constant(table[:-1]), network.constant(np.diff(table.astype(np.int32)))
+
+    def entry(*at: Expr) -> Expr:
+        value = load(x, at).astype("int32")
+        place = [(value + 2**15) >> 7]
+        return load(starts, place).astype("int32") * 128 + load(slopes, place) * (value & 127)
+
+    return network.add(compute("table", numbered(ir.shape_of(x)), entry))
+
+
+def quantize(
+    network: Network, x: Buffer, scale: float, output: Encoding, *, to_even: bool
+) -> Buffer:
+    """Halves go to the even neighbour, or else away from zero."""
+
+    def formula(value: Expr) -> Expr:
+        steps = value / literal(scale, "float32")
+        if not to_even:
+            return rounded_away(steps, output)
+        steps = clamped(steps, output.low - output.zero_point, output.high - output.zero_point)
+        return (tirx.nearbyint(steps).astype("int32") + output.zero_point).astype(output.dtype)
+
+    return pointwise(network, "quantize", formula, x)
+
+
+def dequantize(network: Network, sums: Sums, scale: Array) -> Buffer:
+    def formula(x: Expr, offset: Expr, step: Expr) -> Expr:
+        return (x.astype("int32") + offset).astype("float32") * step
+
+    constants = sums.offset.astype(np.int32), scale.astype(np.float32)
+    return pointwise(network, "dequantize", formula, sums.tensor, *map(network.constant, constants))
+
+
+def _scaled(network: Network, term: Term) -> Sums:
+    sums = Sums.of(term.tensor, term.zero_point)
+    for scale in term.scales:
+        sums = rescale_wide(network, sums, scale)
+    return sums
+
+
+def _linear_fit(
+    left: Term, right: Term, scale: Scale, results: Array, output: Encoding
+) -> tuple[int, tuple[int, int, int]] | None:
+    a, b = (every_value(ir.dtype_of(term.tensor)) for term in (left, right))
+    slopes = [term.slope * scale.factor.item() for term in (left, right)]
+    # A result at a bound of the output limits the sum from one side only.
+    floors = np.where(results > output.low, results, -(2**20))
+    ceilings = np.where(results < output.high, results + 1, 2**20)
+    for shift in _SHIFTS:
+        if sum(map(abs, slopes)) * np.abs([a, b]).max() * 2**shift >= 2**31:
+            continue
+        least_sums, most_sums = floors << shift, (ceilings << shift) - 1
+        for changes in _CHANGES:
+            p, q = (round(s * 2**shift) + d for s, d in zip(slopes, changes, strict=True))
+            totals = a[:, None] * p + b * q
+            c = int((least_sums - totals).max())
+            reach = max(np.abs(totals).max(), np.abs(totals + c).max(), abs(c))
+            if c <= (most_sums - totals).min() and reach < 2**31:
+                return shift, (p, q, c)
+    return None

@@ -1,0 +1,115 @@
+"""Operators that get a layout or a formula of ours, for any reader to use."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from tvm import tirx
+
+from search_spaces import ir
+from search_spaces.ir import Buffer, Expr
+from tuner.graph import operators
+from tuner.graph.formulas import broadcast_load, compute, literal, load, numbered, reduce
+from tuner.graph.network import Network
+from tuner.graph.operators import Window
+
+# An image with no more channels than this is read where it lies: there is nothing to vectorize.
+FEW_CHANNELS = 4
+
+
+def conv2d(
+    network: Network,
+    x: Buffer,
+    w: Buffer,
+    windows: tuple[Window, Window],
+    groups: int = 1,
+    fill: int = 0,
+) -> Buffer:
+    """`x` and the result are NHWC, in memory too. `w` is OIHW. Padding holds `fill`."""
+    is_padded = any(window.before or window.after for window in windows)
+    if not is_padded and ir.shape_of(x)[-1] > FEW_CHANNELS:
+        x = network.row_major(x)
+    stages = operators.conv2d(
+        x, w, *windows, groups=groups, fill=fill, x_axes="nyxc", result_axes="nyxk"
+    )
+    return network.add(*stages, keep_order=True)
+
+
+def matmul(network: Network, a: Buffer, b: Buffer) -> Buffer:
+    """NumPy's matmul. The rows of a whole batch meet one matrix in a single product."""
+    left, right = ir.shape_of(a), ir.shape_of(b)
+    batch = np.broadcast_shapes(left[:-2], right[:-2])
+    shape = (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
+    left = left if len(left) > 1 else (1, *left)
+    right = right if len(right) > 1 else (*right, 1)
+    if math.prod(right[:-2]) == 1:
+        batch, left, right = (), (math.prod(left[:-1]), left[-1]), right[-2:]
+
+    def without_unit_batch(full: Sequence[int]) -> list[int]:
+        leading = [1] * (len(batch) + 2 - len(full)) + list(full[:-2])
+        return [n for n, whole in zip(leading, batch, strict=True) if whole > 1] + list(full[-2:])
+
+    a = network.reshape(a, without_unit_batch(left))
+    b = network.reshape(b, without_unit_batch(right))
+    product = operators.matmul(a, b, [extent for extent in batch if extent > 1])
+    return network.reshape(network.add(product, keep_order=True), shape)
+
+
+def batch_norm(
+    network: Network, x: Buffer, statistics: Sequence[Buffer], axis: int, epsilon: float
+) -> Buffer:
+    """`statistics` are gamma, beta, the mean and the variance."""
+    gamma, beta, mean, variance = statistics
+    shape, floor = ir.shape_of(x), literal(epsilon, ir.dtype_of(x))
+    channels, extents = {"c": shape[axis]}, numbered(shape)
+    scale = compute(
+        "scale", channels, lambda c: load(gamma, [c]) / tirx.sqrt(load(variance, [c]) + floor)
+    )
+    shift = compute(
+        "shift", channels, lambda c: load(beta, [c]) - load(mean, [c]) * load(scale.buffer, [c])
+    )
+    name = "batch_norm"
+    scaled = compute(name, extents, lambda *at: load(x, at) * load(scale.buffer, [at[axis]]))
+    shifted = compute(
+        name, extents, lambda *at: load(scaled.buffer, at) + load(shift.buffer, [at[axis]])
+    )
+    return network.add(scale, shift, scaled, shifted)
+
+
+def layer_norm(
+    network: Network,
+    x: Buffer,
+    gamma: Buffer | None,
+    beta: Buffer | None,
+    axes: Sequence[int],
+    epsilon: float,
+) -> Buffer:
+    """Subtracts the mean before squaring: the one-pass formula loses a small variance."""
+    shape, dtype = ir.shape_of(x), ir.dtype_of(x)
+    count = literal(math.prod(shape[axis] for axis in axes), dtype)
+    extents = numbered(shape)
+    rows = numbered([1 if axis in axes else extent for axis, extent in enumerate(shape)])
+
+    def row_sum(element: Callable[[Sequence[Expr]], Expr]) -> Buffer:
+        def term(*indices: Expr) -> Expr:
+            summed = dict(zip(axes, indices[len(shape) :], strict=True))
+            return element([summed.get(axis, indices[axis]) for axis in range(len(shape))])
+
+        over = numbered([shape[axis] for axis in axes], "k")
+        return network.add(reduce("sum", rows, over, term))
+
+    def add(name: str, over: dict[str, int], element: Callable[[Sequence[Expr]], Expr]) -> Buffer:
+        return network.add(compute(name, over, lambda *at: element(at)))
+
+    def normalised(at: Sequence[Expr]) -> Expr:
+        value, within = load(centred, at) / broadcast_load(spread, at), [at[axis] for axis in axes]
+        value = value if gamma is None else value * broadcast_load(gamma, within)
+        return value if beta is None else value + broadcast_load(beta, within)
+
+    total = row_sum(lambda at: load(x, at))
+    mean = add("mean", rows, lambda at: load(total, at) / count)
+    centred = add("centred", extents, lambda at: load(x, at) - broadcast_load(mean, at))
+    squares = row_sum(lambda at: load(centred, at) * load(centred, at))
+    floor = literal(epsilon, dtype)
+    spread = add("spread", rows, lambda at: tirx.sqrt(load(squares, at) / count + floor))
+    return add("layer_norm", extents, normalised)

@@ -1,0 +1,214 @@
+"""What a reader of a model format writes to: operators go in, in order, and a Graph comes out.
+
+    network = Network()
+    x = network.input("x", (8, 16), "float32")
+    y = network.add(operators.matmul(x, network.constant(weights)))
+    graph = network.finish([("y", y)])
+
+A reader uses the model's own axes throughout. A transposition only changes how a tensor is
+addressed, and each later stage lays its result out as its source lies. So a layout that one
+operator asks for spreads through the model, and data moves only where it must.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from numpy.typing import NDArray
+from tvm import tirx
+
+from search_spaces import ir
+from search_spaces.ir import Buffer, Expr, PrimFunc
+from search_spaces.stages import Stage, map_loads
+from tuner.graph import layout, patterns
+from tuner.graph.assembly import assemble
+from tuner.graph.dataflow import Call, Dataflow
+from tuner.graph.folding import fold_function, fold_stage
+from tuner.graph.formulas import INDEX, compute, index, literal, load, new_buffer, numbered
+from tuner.graph.fusion import fuse
+from tuner.graph.layout import Placement
+from tuner.graph.memory import check_fits_memory
+from tuner.graph.rewrites import fold_scales, write_results_transposed
+from tuner.graph.task_graph import Graph
+
+
+class Network:
+    """Tensors are TVM buffers, which the stages of later operators load from."""
+
+    def __init__(self) -> None:
+        self._flow = Dataflow()
+        self._placements: dict[Buffer, Placement] = {}
+        self._parameters: set[Buffer] = set()
+        self._seen: dict[int, list[tuple[Any, Buffer]]] = {}
+        self._common_axes: dict[int, ir.Var] = {}
+
+    def input(self, name: str, shape: Sequence[int], dtype: str) -> Buffer:
+        buffer = new_buffer(name, shape, dtype)
+        check_fits_memory(f"input {name}", [buffer])
+        self._flow.inputs.append(buffer)
+        return buffer
+
+    def constant(self, array: NDArray[Any]) -> Buffer:
+        return self._flow.constant(array)
+
+    def parameter(self, array: NDArray[Any]) -> Buffer:
+        """A constant that never becomes a literal, so that its value is no part of any task."""
+        buffer = self.constant(np.atleast_1d(array))
+        self._parameters.add(buffer)
+        return buffer
+
+    def is_single_parameter(self, tensor: Buffer) -> bool:
+        return tensor in self._parameters and ir.shape_of(tensor) == (1,)
+
+    def data_of(self, tensor: Buffer) -> NDArray[Any] | None:
+        """The values of a tensor that depends on no input."""
+        return self._flow.data.get(tensor)
+
+    def add(self, *stages: Stage, keep_order: bool = False) -> Buffer:
+        """Returns the last stage's tensor. With `keep_order`, results lie as they are written."""
+        for stage in stages:
+            self._add(stage, keep_order)
+        return stages[-1].buffer
+
+    def transpose(self, tensor: Buffer, axes: Sequence[int]) -> Buffer:
+        if (data := self.data_of(tensor)) is not None:
+            return self.constant(data.transpose(axes))
+        source, shape = self._placement(tensor), ir.shape_of(tensor)
+        order = tuple(list(axes).index(axis) for axis in source.order)
+        return self._placed(Placement(source.buffer, order), [shape[axis] for axis in axes])
+
+    def reshape(self, tensor: Buffer, shape: Sequence[int]) -> Buffer:
+        if (data := self.data_of(tensor)) is not None:
+            return self.constant(data.reshape(shape))
+        source = self._placement(tensor)
+        order = layout.order_after_reshape(source, ir.shape_of(tensor), shape)
+        if order is None:
+            return self._flow.view(self.row_major(tensor), shape)
+        stored = self._flow.view(source.buffer, [shape[axis] for axis in order])
+        return self._placed(Placement(stored, order), shape)
+
+    def row_major(self, tensor: Buffer) -> Buffer:
+        """The tensor lying in the order of its own axes, which may take a copy."""
+        source, shape = self._placement(tensor), ir.shape_of(tensor)
+        if source.is_row_major:
+            return self._flow.view(source.buffer, shape)
+        copy = compute("transpose", numbered(shape), lambda *at: load(tensor, at))
+        self._flow.nodes.append(replace(copy, value=self._stored_load(copy.value)))
+        return copy.buffer
+
+    def call(self, func: PrimFunc, arguments: Sequence[Buffer]) -> list[Buffer]:
+        """Calls a function as it is written. Its parameters after `arguments` are its results."""
+        written = list(func.params)[len(arguments) :]
+        check_fits_memory("an operator", written)
+        data = [self._flow.data[tensor] for tensor in arguments if tensor in self._flow.data]
+        if len(data) == len(arguments) and not _calls_foreign_code(func):
+            return [self.constant(array) for array in fold_function(func, data)]
+        results = [new_buffer(p.name, ir.shape_of(p), ir.dtype_of(p)) for p in written]
+        sources = tuple(map(self.row_major, arguments))
+        self._flow.nodes.append(Call(func, sources, tuple(results)))
+        return results
+
+    def finish(self, outputs: Sequence[tuple[str, Buffer]]) -> Graph:
+        """`outputs` are the model's results, with their names."""
+        flow = self._flow
+        flow.outputs = [(name, self.row_major(tensor)) for name, tensor in outputs]
+        flow.drop_unused()
+        fold_scales(flow)
+        write_results_transposed(flow)
+        return assemble(flow, fuse(flow))
+
+    def _add(self, stage: Stage, keep_order: bool) -> None:
+        stage = replace(stage, value=self._normal_form(stage.value))
+        check_fits_memory(f"the operator {stage.name}", [stage.buffer])
+        is_empty = patterns.elements(stage.buffer) == 0
+        if is_empty or all(source in self._flow.data for source in stage.sources):
+            self._flow.data[stage.buffer] = fold_stage(stage, self._flow.data)
+        elif keep_order:
+            self._flow.nodes.append(replace(stage, value=map_loads(stage.value, self._stored_load)))
+        elif patterns.is_transposition(stage):
+            self._placements[stage.buffer] = self._transposed(stage)
+        elif (twin := self._earlier_twin(stage)) is not None:
+            self._placements[stage.buffer] = self._placement(twin)
+        else:
+            order = self._order_for(stage)
+            stored = replace(stage, value=map_loads(stage.value, self._stored_load))
+            self._flow.nodes.append(stored := layout.reordered(stored, order))
+            self._placements[stage.buffer] = Placement(stored.buffer, order)
+
+    def _normal_form(self, value: Expr) -> Expr:
+        def normal_load(element: Expr) -> Expr:
+            data = self.data_of(element.source)
+            if data is not None and data.size == 1 and element.source not in self._parameters:
+                return literal(data, ir.dtype_of(element))
+            bounds = zip(element.indices, ir.shape_of(element.source), strict=True)
+            return load(element.source, [_within(at, extent) for at, extent in bounds])
+
+        return tvm_ffi.structural_map(map_loads(value, normal_load), (tvm.ir.Call, _multiplied_out))
+
+    def _transposed(self, copy: Stage) -> Placement:
+        source, shape = self._placement(copy.value.source), ir.shape_of(copy.buffer)
+        long_order = patterns.axes_of(self._stored_load(copy.value), copy) or []
+        order = layout.order_with(shape, long_order)
+        return Placement(self._flow.view(source.buffer, [shape[axis] for axis in order]), order)
+
+    def _order_for(self, stage: Stage) -> tuple[int, ...]:
+        def weight(element: Expr) -> tuple[int, bool]:
+            order = self._placement(element.source).order
+            return patterns.elements(element.source), list(order) != sorted(order)
+
+        main = max((e for e in stage.loads if e.source not in self._flow.data), key=weight)
+        return layout.order_following(stage, main, self._placement(main.source))
+
+    def _earlier_twin(self, stage: Stage) -> Buffer | None:
+        """Exporters repeat work in every layer, such as scaling an attention mask."""
+        if stage.reducer or patterns.only_moves_data(stage):
+            return None  # padding belongs to the one task that reads it
+        common = {
+            axis.var: self._common_axes.setdefault(position, tirx.Var("i", INDEX))
+            for position, axis in enumerate(stage.axes)
+        }
+        formula = [stage.buffer.shape, ir.substitute(stage.value, common)]
+        known = self._seen.setdefault(tvm_ffi.structural_hash(formula), [])
+        for earlier, buffer in known:
+            if tvm_ffi.structural_equal(earlier, formula):
+                return buffer
+        known.append((formula, stage.buffer))
+        return None
+
+    def _placement(self, tensor: Buffer) -> Placement:
+        return self._placements.get(tensor) or Placement.plain(tensor)
+
+    def _placed(self, placement: Placement, shape: Sequence[int]) -> Buffer:
+        tensor = new_buffer(placement.buffer.name, shape, ir.dtype_of(placement.buffer))
+        self._placements[tensor] = placement
+        return tensor
+
+    def _stored_load(self, element: Expr) -> Expr:
+        placement = self._placement(element.source)
+        return load(placement.buffer, [element.indices[axis] for axis in placement.order])
+
+
+def _within(at: Expr, extent: int) -> Expr:
+    """An index that comes from data is clamped, so that no input can read outside a table."""
+    if isinstance(at, tirx.IntImm):
+        return index(min(max(int(at), 0), extent - 1))
+    if not ir.loads_in(at):
+        return at
+    wide = at if ir.dtype_of(at) == INDEX else tirx.Cast(INDEX, at)
+    return tirx.Min(tirx.Max(wide, index(0)), index(extent - 1))
+
+
+def _multiplied_out(call: Expr) -> Expr:
+    """A library's `pow` is called for each element, and stops a loop from being vectorized."""
+    if ir.call_name(call) == "pow" and isinstance(call.args[1], tirx.FloatImm):
+        base = call.args[0]
+        return {2.0: base * base, 3.0: base * base * base}.get(call.args[1].value, call)
+    return call
+
+
+def _calls_foreign_code(func: PrimFunc) -> bool:
+    names = [ir.call_name(call) or "extern" for call in ir.collect(func.body, tvm.ir.Call)]
+    return any("extern" in name for name in names)

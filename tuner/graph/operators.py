@@ -1,0 +1,105 @@
+"""The operators whose form the search spaces rely on, as stages. Specs and models share them."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from search_spaces import ir
+from search_spaces.ir import Buffer, Expr
+from search_spaces.stages import Stage
+from tuner.graph.formulas import broadcast_load, compute, literal, load, numbered, reduce
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window slides along one axis."""
+
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    def positions(self, extent: int) -> int:
+        reach = (self.taps - 1) * self.dilation + 1
+        return (self.before + extent + self.after - reach) // self.stride + 1
+
+    def at(self, position: Expr, tap: Expr) -> Expr:
+        """An index into the padded input."""
+        return position * self.stride + tap * self.dilation
+
+
+def widened(value: Expr) -> Expr:
+    """Sums of narrower integers are int32."""
+    is_narrow = ir.dtype_of(value) in ("int8", "uint8", "int16")
+    return tirx.Cast("int32", value) if is_narrow else value
+
+
+def pad(x: Buffer, axes: str, windows: Mapping[str, Window], fill: Expr) -> list[Stage]:
+    """No stage if no window needs padding. `axes` has a letter for each dimension of `x`."""
+    padded = {name: window for name, window in windows.items() if window.before or window.after}
+    extents = dict(zip(axes, ir.shape_of(x), strict=True))
+
+    def element(*indices: Expr) -> Expr:
+        at = dict(zip(axes, indices, strict=True))
+        inside = []
+        for name, window in padded.items():
+            if window.before:
+                inside.append(at[name] >= window.before)
+            if window.after:
+                inside.append(at[name] < window.before + extents[name])
+            at[name] -= window.before
+        return tirx.if_then_else(functools.reduce(tirx.And, inside), load(x, at.values()), fill)
+
+    grown = {name: w.before + extents[name] + w.after for name, w in padded.items()}
+    return [compute("pad", extents | grown, element)] if padded else []
+
+
+def conv2d(
+    x: Buffer,
+    w: Buffer,
+    rows: Window,
+    columns: Window,
+    *,
+    groups: int = 1,
+    fill: int = 0,
+    x_axes: str = "ncyx",
+    w_axes: str = "kcrs",
+    result_axes: str = "nkyx",
+) -> list[Stage]:
+    """The letters give each tensor's layout: `nyxc` is NHWC, and `krsc` is OHWI."""
+    sizes = dict(zip(x_axes, ir.shape_of(x), strict=True))
+    sizes |= dict(zip(w_axes, ir.shape_of(w), strict=True))
+    sizes |= {"y": rows.positions(sizes["y"]), "x": columns.positions(sizes["x"])}
+    padding = pad(x, x_axes, {"y": rows, "x": columns}, literal(fill, ir.dtype_of(x)))
+    source = padding[0].buffer if padding else x
+    summed = "rs" if groups > 1 and sizes["c"] == 1 else "crs"
+
+    def product(*indices: Expr) -> Expr:
+        at = {"c": 0} | dict(zip(result_axes + summed, indices, strict=True))
+        read = at | {"y": rows.at(at["y"], at["r"]), "x": columns.at(at["x"], at["s"])}
+        if groups > 1:
+            read["c"] = at["k"] // (sizes["k"] // groups) * sizes["c"] + at["c"]
+        pixel = load(source, [read[name] for name in x_axes])
+        return widened(pixel) * widened(load(w, [at[name] for name in w_axes]))
+
+    extents, over = ({name: sizes[name] for name in names} for names in (result_axes, summed))
+    return [*padding, reduce("conv", extents, over, product)]
+
+
+def matmul(a: Buffer, b: Buffer, batch: Sequence[int] = ()) -> Stage:
+    """(..., m, k) times (..., k, n). The leading axes of each are broadcast to `batch`."""
+    (m, depth), n = ir.shape_of(a)[-2:], ir.shape_of(b)[-1]
+
+    def element(buffer: Buffer, leading: Sequence[Expr], row: Expr, column: Expr) -> Expr:
+        outer = list(broadcast_load(buffer, [*leading, row, column]).indices)[:-2]
+        return widened(load(buffer, [*outer, row, column]))
+
+    def product(*indices: Expr) -> Expr:
+        *leading, i, j, k = indices
+        return element(a, leading, i, k) * element(b, leading, k, j)
+
+    batch_axes = {"b": batch[0]} if len(batch) == 1 else numbered(batch, "b")
+    return reduce("matmul", batch_axes | {"i": m, "j": n}, {"k": depth}, product)

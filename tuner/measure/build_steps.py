@@ -1,0 +1,91 @@
+"""The steps that a build worker runs. They take and return plain data, so they can run anywhere."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tvm_ffi
+
+from search_spaces import ir
+from search_spaces.candidate import Candidate
+from search_spaces.errors import NotApplicable, Rejected, ReplayError, tvm_reason
+from search_spaces.ir import PrimFunc
+from search_spaces.program import Program
+from search_spaces.space import SearchSpace, realize
+from search_spaces.target import Target
+from search_spaces.task import Task
+from tuner.errors import TunerError
+from tuner.measure.device import Artifact, Compiler, Job, Signature
+from tuner.schedules.outcomes import Point
+from tuner.schedules.spaces import SpaceChoice
+from tuner.system.exceptions import as_fault
+from tuner.system.faults import Fault
+from tuner.workloads.user_code import import_file
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """A program before compiling: the code of its artifacts is still a pickled PrimFunc."""
+
+    candidate: Candidate
+    signature: Signature
+    kernel: Artifact
+    prepare: Artifact | None
+    error_factor: float
+
+
+def schedule(job: Job, what: Point | Candidate, files: Sequence[Path]) -> Scheduled:
+    """`files` are the user's, which may register an intrinsic that a stored trace names."""
+    try:
+        if isinstance(what, Point):
+            candidate, program = realize(_space(job, what.space), what.params)
+        else:
+            candidate, program = what, _replay(job, what, files)
+        prepared = tuple((ir.shape_of(each), ir.dtype_of(each)) for each in program.prepared)
+        return Scheduled(
+            candidate,
+            Signature(program.kernel_inputs, program.outputs, program.prepare_inputs, prepared),
+            _packed(program.kernel),
+            None if program.prepare is None else _packed(program.prepare),
+            candidate.variant.error_factor,
+        )
+    except (Rejected, NotApplicable) as error:
+        raise Fault("build_error", tvm_reason(error), rejected=True) from None
+    except Exception as error:
+        file = what.space.file if isinstance(what, Point) else None
+        raise as_fault(error, "build_error", file) from None
+
+
+def compile_function(compiler: Compiler, target: Target, name: str, func: Artifact) -> Artifact:
+    try:
+        target.register_intrinsics()
+        return Artifact(func.key, compiler(target, name, pickle.loads(func.code)))
+    except Exception as error:
+        raise as_fault(error, "build_error") from None
+
+
+@functools.lru_cache(4)
+def task_of(job: Job) -> Task:
+    return pickle.loads(job.task)
+
+
+@functools.lru_cache(4)
+def _space(job: Job, choice: SpaceChoice) -> SearchSpace:
+    return choice.open(task_of(job), job.target)
+
+
+def _replay(job: Job, candidate: Candidate, files: Sequence[Path]) -> Program:
+    for file in files:
+        try:
+            return candidate.program(task_of(job), job.target)
+        except ReplayError:
+            with contextlib.suppress(TunerError):
+                import_file(file)
+    return candidate.program(task_of(job), job.target)
+
+
+def _packed(func: PrimFunc) -> Artifact:
+    return Artifact(int(tvm_ffi.structural_hash(func)), pickle.dumps(func))

@@ -1,0 +1,32 @@
+"""What the tuning loop asks to have measured, and what it gets back."""
+
+from dataclasses import dataclass
+
+from db.records import Status
+from search_spaces.candidate import Candidate
+from search_spaces.space import Params
+from tuner.schedules.spaces import SpaceChoice
+
+
+@dataclass(frozen=True)
+class Point:
+    """A worker schedules it, since a space may be slow or crash."""
+
+    space: SpaceChoice
+    params: Params
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result for the `index`-th thing asked. A point that failed to schedule has no candidate.
+
+    `timings` are costs of one call of the kernel, in the device's unit. `rejected` says that the
+    space turned the point down while scheduling it; `error` then has its reason.
+    """
+
+    index: int
+    status: Status
+    candidate: Candidate | None = None
+    timings: tuple[float, ...] = ()
+    error: str | None = None
+    rejected: bool = False

@@ -1,0 +1,159 @@
+"""The Relax operators that are not simply taken in TVM's own formulas.
+
+Each gets the network, the call and the values of its arguments: a buffer for a tensor, and a
+tuple of ints for a shape. It returns None to leave the call to TVM after all.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from search_spaces import ir
+from tuner.graph import layers
+from tuner.graph.formulas import compute, literal, load, numbered, reduce
+from tuner.graph.network import Network
+from tuner.graph.operators import Window
+
+LONGEST_RUNNING_SUM = 1024
+
+
+def static_shape(ty: Any) -> tuple[int, ...] | None:
+    extents = getattr(getattr(ty, "shape", None), "values", None)
+    if extents is None or not all(isinstance(extent, tirx.IntImm) for extent in extents):
+        return None
+    return tuple(int(extent) for extent in extents)
+
+
+def _reshape(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+    shape = static_shape(call.ty)
+    return None if shape is None else network.reshape(arguments[0], shape)
+
+
+def _permute_dims(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+    rank = len(arguments[0].shape)
+    axes = reversed(range(rank)) if call.attrs.axes is None else call.attrs.axes
+    return network.transpose(arguments[0], [int(axis) % rank for axis in axes])
+
+
+def _convolution(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+    attrs, (x, w) = call.attrs, arguments
+    image = "HW" if len(x.shape) == 4 else "W"
+    if len(attrs.data_layout) != len(image) + 2 or not _has_usual_dtypes(call, arguments):
+        return None
+
+    def relaid(tensor: ir.Buffer, old: str, new: str) -> ir.Buffer:
+        return network.transpose(tensor, [str(old).index(letter) for letter in str(new)])
+
+    x, w = relaid(x, attrs.data_layout, f"N{image}C"), relaid(w, attrs.kernel_layout, f"OI{image}")
+    padding = list(map(int, attrs.padding))
+    windows = [
+        Window(taps, int(attrs.strides[i]), int(attrs.dilation[i]), *padding[i :: len(image)])
+        for i, taps in enumerate(ir.shape_of(w)[2:])
+    ]
+    if image == "W":
+        windows.insert(0, Window(1))
+        x = network.reshape(x, np.insert(ir.shape_of(x), 1, 1).tolist())
+        w = network.reshape(w, np.insert(ir.shape_of(w), 2, 1).tolist())
+    result = layers.conv2d(network, x, w, (windows[0], windows[1]), int(attrs.groups))
+    if image == "W":
+        result = network.reshape(result, np.delete(ir.shape_of(result), 1).tolist())
+    return relaid(result, f"N{image}C", attrs.out_layout)
+
+
+def _matmul(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+    return layers.matmul(network, *arguments) if _has_usual_dtypes(call, arguments) else None
+
+
+def _has_usual_dtypes(call: Any, arguments: Sequence[Any]) -> bool:
+    """Our sums have the type of their operands, or int32 for narrower integers."""
+    operands = {ir.dtype_of(argument) for argument in arguments}
+    summed = {"int32" if dtype in ("int8", "uint8", "int16") else dtype for dtype in operands}
+    return summed == {str(call.ty.dtype.dtype)}
+
+
+def _batch_norm(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+    attrs, (x, *statistics) = call.attrs, arguments
+    if attrs.training or not (attrs.center and attrs.scale):
+        return None
+    result = layers.batch_norm(network, x, statistics, int(attrs.axis), float(attrs.epsilon))
+    return [result, *statistics[2:]]
+
+
+def _layer_norm(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+    attrs, (x, gamma, beta) = call.attrs, arguments
+    if ir.dtype_of(x) not in ("float32", "float64"):
+        return None  # TVM sums shorter floats in float32
+    axes = [int(axis) % len(x.shape) for axis in attrs.axes]
+    gamma, beta = gamma if attrs.scale else None, beta if attrs.center else None
+    return layers.layer_norm(network, x, gamma, beta, axes, float(attrs.epsilon))
+
+
+def _take(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+    """The network clamps the index. TVM's formula for this mode would print a warning."""
+    table, indices = arguments
+    if call.attrs.mode != "fast" or not isinstance(indices, tirx.Var):
+        return None
+    start = int(call.attrs.axis or 0) % len(table.shape)
+    end = start + len(indices.shape)
+
+    def element(*at: ir.Expr) -> ir.Expr:
+        return load(table, [*at[:start], load(indices, at[start:end]), *at[end:]])
+
+    return network.add(compute("gather", numbered(static_shape(call.ty) or ()), element))
+
+
+def _cumsum(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+    """Each element sums its whole row under a mask, which suits rows of token positions."""
+    shape, dtype = static_shape(call.ty) or (), str(call.ty.dtype.dtype)
+    x, axis = network.reshape(arguments[0], shape), int(call.attrs.axis or 0) % max(len(shape), 1)
+    if not shape or shape[axis] > LONGEST_RUNNING_SUM:
+        return None
+
+    def term(*indices: ir.Expr) -> ir.Expr:
+        *at, k = indices
+        counts = k < at[axis] if call.attrs.exclusive else k <= at[axis]
+        at[axis] = k
+        return tirx.Select(counts, load(x, at).astype(dtype), literal(0, dtype))
+
+    return network.add(reduce("cumsum", numbered(shape), {"k": shape[axis]}, term))
+
+
+def _tensor_to_shape(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+    data = network.data_of(arguments[0])
+    return None if data is None else tuple(data.tolist())
+
+
+def _dynamic_slice(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+    x, bounds = arguments[0], [network.data_of(argument) for argument in arguments[1:]]
+    known = [bound.tolist() for bound in bounds if bound is not None]
+    if len(known) < len(bounds):
+        return None
+    kept = [range(extent)[slice(*s)] for extent, *s in zip(ir.shape_of(x), *known, strict=True)]
+
+    def element(*at: ir.Expr) -> ir.Expr:
+        return load(x, [i * taken.step + taken.start for i, taken in zip(at, kept, strict=True)])
+
+    return network.add(compute("slice", numbered([len(taken) for taken in kept]), element))
+
+
+OPERATORS: dict[str, Callable[[Network, Any, Sequence[Any]], Any]] = {
+    "reshape": _reshape,
+    "flatten": _reshape,
+    "squeeze": _reshape,
+    "expand_dims": _reshape,
+    "nn.batch_flatten": _reshape,
+    "permute_dims": _permute_dims,
+    "dynamic_strided_slice": _dynamic_slice,
+    "take": _take,
+    "cumsum": _cumsum,
+    "matmul": _matmul,
+    "nn.conv1d": _convolution,
+    "nn.conv2d": _convolution,
+    "nn.batch_norm": _batch_norm,
+    "nn.layer_norm": _layer_norm,
+    "shape_of": lambda network, call, arguments: ir.shape_of(arguments[0]),
+    "shape_to_tensor": lambda network, call, values: network.constant(np.array(values[0], "int64")),
+    "tensor_to_shape": _tensor_to_shape,
+}
