@@ -3,6 +3,9 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import tvm
 
 from search_spaces.accelerator.c_source import CSource, generate_c
 from search_spaces.accelerator.description import Description
@@ -19,8 +22,12 @@ CUSTOM = "accelerator"
 
 @dataclass(frozen=True, eq=False)
 class AcceleratorTarget:
+    """An accelerator, driven by one thread of a host that may be any processor."""
+
     description: Description
     threads = 1
+    cpu = None
+    architecture = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, AcceleratorTarget) and other.key == self.key
@@ -45,11 +52,23 @@ class AcceleratorTarget:
         ]
         return f"{self.key}: {', '.join(instructions)}; {', '.join(memories) or 'in main memory'}"
 
+    @property
+    def accelerator(self) -> Description:
+        return self.description
+
+    @property
+    def tvm_target(self) -> Any:
+        return tvm.target.Target("c")
+
     def spaces(self) -> Sequence[type[SearchSpace]]:
         return [ContractionSpace, ElementwiseSpace, HostSpace]
 
     def register_intrinsics(self) -> None:
         register_intrinsics(self.description)
+
+    def lower(self, func: PrimFunc) -> PrimFunc:
+        """The C printer reads scheduled functions as they are."""
+        return func
 
     def build(self, functions: Mapping[str, PrimFunc]) -> CSource:
         return generate_c(self.description, functions)

@@ -20,8 +20,11 @@ from search_spaces.space import SearchSpace
 
 @dataclass(frozen=True)
 class CpuTarget:
+    """A CPU, and the number of threads that its kernels use."""
+
     cpu: Cpu
     threads: int
+    accelerator = None
 
     @property
     def key(self) -> str:
@@ -35,6 +38,10 @@ class CpuTarget:
             f"caches of {cpu.l1_bytes // 1024} and {cpu.l2_bytes // 1024} KiB, "
             f"{self.threads} thread{'s' * (self.threads != 1)}"
         )
+
+    @property
+    def architecture(self) -> str:
+        return self.cpu.architecture
 
     @property
     def tvm_target(self) -> Any:
