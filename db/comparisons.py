@@ -23,7 +23,9 @@ class Comparison:
     created_at: datetime
 
 
-def add(connection: Connection, comparison: Comparison, *, merged: bool = False) -> bool:
+def add(
+    connection: Connection, comparison: Comparison, *, merged: bool = False, sets_best: bool = True
+) -> bool:
     """Store the comparison unless it is there already, and say whether it was new.
 
     One made here is the latest, whatever the clocks say. A merged one takes its place by date.
@@ -61,7 +63,7 @@ def add(connection: Connection, comparison: Comparison, *, merged: bool = False)
                 .where(trials.c.id == entrant.id)
                 .values(cost=cost_of(entrant.status, values), comparison_id=comparison_id)
             )
-    if not merged:
+    if sets_best and not merged:
         standings.crown(connection, scope_id, comparison.winner_id)
         standings.refresh(connection, scope_id)
     return True

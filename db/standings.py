@@ -1,6 +1,8 @@
 """Which trial is the best of its scope, and which is the baseline that speed-ups refer to."""
 
-from sqlalchemy import Connection, and_, func, select, update
+from collections.abc import Collection
+
+from sqlalchemy import ColumnElement, Connection, and_, func, select, update
 
 from db.schema import comparisons, standings, timings, trials
 
@@ -17,15 +19,11 @@ def crown(connection: Connection, scope_id: int, trial_id: int | None) -> None:
 
 def refresh(connection: Connection, scope_id: int) -> None:
     """Take account of new or failed trials. Only a comparison unseats a compared winner."""
-    best_id = (
-        connection.scalar(
-            select(trials.c.id)
-            .join_from(standings, trials, trials.c.id == standings.c.best_id)
-            .where(standings.c.scope_id == scope_id, CAN_WIN, trials.c.comparison_id.is_not(None))
-        )
-        or _runner_up(connection, scope_id)
-        or _fastest(connection, scope_id)
-    )
+    best_id = connection.scalar(
+        select(trials.c.id)
+        .join_from(standings, trials, trials.c.id == standings.c.best_id)
+        .where(standings.c.scope_id == scope_id, CAN_WIN, trials.c.comparison_id.is_not(None))
+    ) or next_best(connection, scope_id)
     baselines = select(trials.c.id, trials.c.created_at).where(
         trials.c.scope_id == scope_id, trials.c.space == BASELINE_SPACE, trials.c.status == "ok"
     )
@@ -62,14 +60,22 @@ def reconcile(connection: Connection, scope_id: int, rival_id: int | None) -> No
     refresh(connection, scope_id)
 
 
-def _runner_up(connection: Connection, scope_id: int) -> int | None:
+def next_best(
+    connection: Connection, scope_id: int, exclude_variants: Collection[str] = ()
+) -> int | None:
+    """The trial that is best when the scope's own cannot be used."""
+    eligible = and_(CAN_WIN, trials.c.variant.not_in(exclude_variants))
+    return _runner_up(connection, scope_id, eligible) or _fastest(connection, scope_id, eligible)
+
+
+def _runner_up(connection: Connection, scope_id: int, eligible: ColumnElement[bool]) -> int | None:
     """The leading trial of the latest comparison that still has one that can win."""
     return connection.scalar(
         select(trials.c.id)
         .select_from(comparisons)
         .join(timings, timings.c.comparison_id == comparisons.c.id)
         .join(trials, trials.c.id == timings.c.trial_id)
-        .where(comparisons.c.scope_id == scope_id, CAN_WIN)
+        .where(comparisons.c.scope_id == scope_id, eligible)
         .order_by(
             comparisons.c.created_at.desc(),
             (comparisons.c.winner_id == trials.c.id).desc(),
@@ -79,10 +85,10 @@ def _runner_up(connection: Connection, scope_id: int) -> int | None:
     )
 
 
-def _fastest(connection: Connection, scope_id: int) -> int | None:
+def _fastest(connection: Connection, scope_id: int, eligible: ColumnElement[bool]) -> int | None:
     return connection.scalar(
         select(trials.c.id)
-        .where(trials.c.scope_id == scope_id, CAN_WIN)
+        .where(trials.c.scope_id == scope_id, eligible)
         .order_by(trials.c.cost, trials.c.id)
         .limit(1)
     )

@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from sqlalchemy import ColumnElement, Connection, exists, func, select
 
-from db import claims, comparisons, runs, samples, schema, sources, trials
+from db import claims, comparisons, runs, samples, schema, sources, standings, trials
 from db.backend import Backend
 from db.location import File, parse_location
 from db.migrate import ensure_schema
@@ -126,13 +126,22 @@ class Store:
         )
 
     def add_comparison(
-        self, run_id: int, scope: Scope, timings: Mapping[int, Sequence[float]], winner_id: int
+        self,
+        run_id: int,
+        scope: Scope,
+        timings: Mapping[int, Sequence[float]],
+        winner_id: int,
+        *,
+        sets_best: bool = True,
     ) -> None:
-        """Store interleaved timings by trial id. They become those trials' latest timings."""
+        """Store interleaved timings by trial id. They become those trials' latest timings.
+
+        Without `sets_best`, the scope keeps its best trial, which did not take part.
+        """
         comparison = comparisons.Comparison(
             uuid4().hex, run_id, scope, timings, winner_id, datetime.now(UTC)
         )
-        self.backend.write(lambda c: comparisons.add(c, comparison))
+        self.backend.write(lambda c: comparisons.add(c, comparison, sets_best=sets_best))
 
     def add_samples(
         self, scope: Scope, space: str, space_version: str, by_trial: Mapping[int, Sample]
@@ -172,13 +181,21 @@ class Store:
         )
         return self.backend.read(lambda c: trials.fetch(c, query))
 
-    def best(self, scope: Scope) -> StoredTrial | None:
-        """The checked winner of the latest comparison; before any, the fastest checked trial."""
+    def best(self, scope: Scope, *, exclude_variants: Collection[str] = ()) -> StoredTrial | None:
+        """The checked winner of the latest comparison; before any, the fastest checked trial.
+
+        If that is of an excluded variant, the same among the other trials.
+        """
         query = select(schema.standings.c.best_id).join(schema.scopes)
 
         def work(connection: Connection) -> StoredTrial | None:
             best_id = connection.scalar(query.where(sources.is_scope(scope)))
-            return None if best_id is None else trials.get(connection, best_id)
+            best = None if best_id is None else trials.get(connection, best_id)
+            if best is None or best.record.variant not in exclude_variants:
+                return best
+            scope_id = connection.scalars(select(_trial.scope_id).where(_trial.id == best.id)).one()
+            other_id = standings.next_best(connection, scope_id, exclude_variants)
+            return None if other_id is None else trials.get(connection, other_id)
 
         return self.backend.read(work)
 

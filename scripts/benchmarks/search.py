@@ -25,7 +25,7 @@ from tuner.search.cost_model import sample_of
 from tuner.search.guided import GuidedSampler
 from tuner.search.samplers import SAMPLERS, SamplerFactory
 from tuner.search.space_search import SpaceSearch
-from tuner.search.transfer_model import Experience
+from tuner.search.transfer_model import TransferModel
 
 STRATEGIES = {
     "guided": SAMPLERS["guided"],
@@ -76,8 +76,8 @@ class _Row:
         self._tried[name] = []
         for seed in self._seeds:
             samples = [other.samples(seed) for other in others]
-            experience = Experience(lambda _, samples=samples: samples, seed)
-            search = SpaceSearch(self._space, sampler, seed, experience=experience)
+            transfer = TransferModel(lambda _, samples=samples: samples, seed)
+            search = SpaceSearch(self._space, sampler, seed, transfer=transfer)
             self._tried[name].append(self._readings.play(search, self._trials))
 
     def samples(self, seed: int) -> list[Sample]:

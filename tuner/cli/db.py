@@ -16,7 +16,7 @@ from tuner.cli import options
 from tuner.display.figures import counted, figure, short_time, wall_time, whole
 from tuner.display.tables import (
     Column,
-    Layout,
+    TableLayout,
     as_text,
     printable,
     write_csv,
@@ -30,16 +30,18 @@ if TYPE_CHECKING:
 app = typer.Typer(help="List, query, merge and import stored results.", no_args_is_help=True)
 
 
-class Format(StrEnum):
+class ListingFormat(StrEnum):
+    """The values of `--format` for a listing."""
+
     table = "table"
     json = "json"
     csv = "csv"
 
 
-_WRITERS = {Format.json: write_json, Format.csv: write_csv}
+_WRITERS = {ListingFormat.json: write_json, ListingFormat.csv: write_csv}
 
 FormatOption = Annotated[
-    Format, typer.Option("--format", case_sensitive=False, help="How rows are printed.")
+    ListingFormat, typer.Option("--format", case_sensitive=False, help="How rows are printed.")
 ]
 AnyWorkload = Annotated[
     str | None,
@@ -81,10 +83,12 @@ _SPEED = (
 _POINT = (Column("space", _space, least=0), Column("params", _params, least=0))
 
 _LAYOUTS = {
-    "best": Layout((_WORKLOAD, *_SPEED, *_POINT), _hardware),
-    "trials": Layout((_ID, _WORKLOAD, _STATUS, *_SPEED, *_POINT), _hardware),
-    "failures": Layout((_ID, _WORKLOAD, _STATUS, *_POINT), _hardware, lambda row: row.error or ""),
-    "runs": Layout(
+    "best": TableLayout((_WORKLOAD, *_SPEED, *_POINT), _hardware),
+    "trials": TableLayout((_ID, _WORKLOAD, _STATUS, *_SPEED, *_POINT), _hardware),
+    "failures": TableLayout(
+        (_ID, _WORKLOAD, _STATUS, *_POINT), _hardware, lambda row: row.error or ""
+    ),
+    "runs": TableLayout(
         (
             Column("run", lambda run: str(run.run_id), numeric=True),
             Column("started", lambda run: f"{run.started_at.astimezone():%Y-%m-%d %H:%M}"),
@@ -105,7 +109,7 @@ def _add_listing(name: str, summary: str) -> None:
     @app.command(name, help=summary)
     def command(
         workload: AnyWorkload = None,
-        style: FormatOption = Format.table,
+        style: FormatOption = ListingFormat.table,
         db: options.Db = None,
         target: options.Target = None,
         device: options.Device = None,
@@ -126,11 +130,11 @@ def _add_listing(name: str, summary: str) -> None:
         with open_store(db, create=False) as store:
             wanted = resolve_filter(store, workload, target, device, threads, sizes)
             with closing(read(store.backend, wanted)) as rows:
-                if style is Format.table:
+                if style is ListingFormat.table:
                     count = write_table(sys.stdout, _LAYOUTS[name], rows)
                 else:
                     count = _WRITERS[style](sys.stdout, columns, map(attrgetter(*columns), rows))
-        if not count and style is Format.table:
+        if not count and style is ListingFormat.table:
             what = "winners" if name == "best" else name
             hint = " that match; `tuner db runs` shows the workloads and devices that it has"
             matching = "" if wanted == listings.Filter() else hint
@@ -146,18 +150,18 @@ _add_listing("failures", "Show the trials that failed, with their errors.")
 @app.command()
 def sql(
     query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT statement.")],
-    style: FormatOption = Format.table,
+    style: FormatOption = ListingFormat.table,
     db: options.Db = None,
 ) -> None:
     """Run a read-only query, for example on best_schedules, trial_log or workload_tasks."""
     from db import open_store
 
     with open_store(db, create=False) as store, store.backend.query(query) as answer:
-        if style is not Format.table:
+        if style is not ListingFormat.table:
             _WRITERS[style](sys.stdout, answer.columns, answer.rows)
             return
         columns = [_column_at(at, title) for at, title in enumerate(answer.columns)]
-        if not write_table(sys.stdout, Layout(columns, blank_columns=True), answer.rows):
+        if not write_table(sys.stdout, TableLayout(columns, blank_columns=True), answer.rows):
             print("The query returned no rows.", file=sys.stderr)
 
 

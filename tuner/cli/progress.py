@@ -86,6 +86,8 @@ class _Lines:
 
 
 class _LiveTable:
+    """The table that a terminal shows while a run goes on."""
+
     def __init__(self, live: Live) -> None:
         self._live = live
         self._tasks: dict[str, TaskResult] = {}

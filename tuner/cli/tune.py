@@ -9,7 +9,7 @@ import typer
 
 from tuner.cli import options
 from tuner.display.figures import short_time
-from tuner.display.tables import Column, Layout, printable, write_json, write_table
+from tuner.display.tables import Column, TableLayout, printable, write_json, write_table
 from tuner.tuning.summary import TaskResult
 
 
@@ -88,7 +88,7 @@ def tune(
         if "accelerator" in places or any(task.cycles for task in result.tasks):
             columns.append(Column("runs on", lambda task: runs_on(task.space)))
         heaviest_first = sorted(result.tasks, key=latency_of, reverse=True)
-        write_table(sys.stdout, Layout(columns, hardware_of), heaviest_first)
+        write_table(sys.stdout, TableLayout(columns, hardware_of), heaviest_first)
     for model in result.models:
         latency = f"{short_time(model.seconds)} end to end"
         text = latency if model.seconds else f"not timed end to end: {model.not_run}"

@@ -25,7 +25,10 @@ _NOTE_LINES = 3
 
 @dataclass(frozen=True)
 class Column:
-    """Where space is short, a column is cut down to `least` cells; at 0 it may be left out."""
+    """One column of a table.
+
+    Where space is short, it is cut down to `least` cells; at 0 it may be left out.
+    """
 
     title: str
     text: Callable[[Any], str]
@@ -34,10 +37,11 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """`heading` is printed above each stretch of rows that share it, and `note` below a row.
+class TableLayout:
+    """The columns of a table, and the lines around its rows.
 
-    A column with nothing in it is left out, unless `blank_columns` is set.
+    `heading` is printed above each run of rows that share it, and `note` below a row. A column
+    with nothing in it is left out, unless `blank_columns` is set.
     """
 
     columns: Sequence[Column]
@@ -60,7 +64,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=_plain)
 
 
-def write_table(out: TextIO, layout: Layout, rows: Iterable[Any]) -> int:
+def write_table(out: TextIO, layout: TableLayout, rows: Iterable[Any]) -> int:
     """Return the number of rows. They are cut to fit a terminal, but never a file or a pipe."""
     room = shutil.get_terminal_size().columns if out.isatty() else None
     count = 0
@@ -71,7 +75,7 @@ def write_table(out: TextIO, layout: Layout, rows: Iterable[Any]) -> int:
     return count
 
 
-def _write_stretch(out: TextIO, layout: Layout, rows: Iterator[Any], room: int | None) -> int:
+def _write_stretch(out: TextIO, layout: TableLayout, rows: Iterator[Any], room: int | None) -> int:
     """The titles are repeated if later rows need other widths."""
     columns = layout.columns
     titles = [printable(column.title) for column in columns]

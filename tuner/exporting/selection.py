@@ -50,7 +50,4 @@ def choose_setting(tuned: Sequence[Setting], asked: Setting, default: Setting) -
 
 def choose_trial(store: Store, scope: Scope, winograd: bool) -> StoredTrial | None:
     """Only a trial that passed its check is ever chosen."""
-    best = store.best(scope)
-    if best is None or winograd or best.record.variant != "winograd":
-        return best
-    return next(iter(store.leaders(scope, 1, exclude_variants=("winograd",))), None)
+    return store.best(scope, exclude_variants=() if winograd else ("winograd",))

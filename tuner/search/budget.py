@@ -13,9 +13,11 @@ _SECONDS_IN = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 # Trials without a gain after which a task that is all of the latency is left alone.
 _PATIENCE = 48
 _TRIALS_BEFORE_WIDENING = 16
+# A task that runs at the best rate seen is taken to have this share of its gains behind it.
+_REACHED_AT_BEST_RATE = 0.85
 
 
-class Standing(Protocol):
+class TaskProgress(Protocol):
     """How far the tuning of one task has come."""
 
     @property
@@ -32,12 +34,12 @@ class Standing(Protocol):
     def finished(self) -> bool: ...
 
 
-T = TypeVar("T", bound=Standing)
+T = TypeVar("T", bound=TaskProgress)
 
 
 @dataclass(frozen=True)
 class Budget:
-    """With neither limit, a task is tuned until it stops improving."""
+    """The limits of a run. With neither, a task is tuned until it stops improving."""
 
     seconds: float | None = None
     trials: int | None = None
@@ -46,7 +48,7 @@ class Budget:
         if self.trials is not None and (not isinstance(self.trials, int) or self.trials < 1):
             raise InputError(f"--trials is {self.trials!r}; give a whole number from 1")
 
-    def room(self, task: Standing) -> float:
+    def room(self, task: TaskProgress) -> float:
         return math.inf if self.trials is None else self.trials - task.trials
 
     def choose(self, tasks: Sequence[T]) -> T | None:
@@ -86,12 +88,12 @@ def parse_duration(duration: str | float | timedelta) -> float:
     return seconds
 
 
-def _latency(task: Standing) -> float:
+def _latency(task: TaskProgress) -> float:
     return task.occurrences * (task.best or 0)
 
 
-def _promise(task: Standing, fastest: float) -> float:
+def _promise(task: TaskProgress, fastest: float) -> float:
     """The latency that one more trial may win: less near the best rate seen, and after failures."""
     rate = task.flops / task.best if task.best else 0
-    headroom = 1 - 0.85 * rate / fastest if fastest else 1
+    headroom = 1 - _REACHED_AT_BEST_RATE * rate / fastest if fastest else 1
     return _latency(task) * headroom / (2 + task.trials / 2 + task.trials_since_gain)

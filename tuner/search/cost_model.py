@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from db.records import Sample
 from search_spaces.space import Params, SearchSpace
-from tuner.search.transfer_model import Experience
+from tuner.search.transfer_model import TransferModel
 from tuner.search.trees import fit_trees
 
 _ROUNDS = 60
@@ -18,13 +18,15 @@ _MOST_TRIALS = 400
 
 
 class CostModel:
-    """Predicts the logarithm of a point's cost.
+    """The model of one task that predicts the logarithm of a point's cost.
 
-    That is the estimate, corrected by `experience` of other tasks, and then by this task's trials.
+    That is the estimate, corrected by the `transfer` model, and then by this task's trials.
     """
 
-    def __init__(self, space: SearchSpace, seed: int, experience: Experience | None = None) -> None:
-        self._space, self._seed, self._experience = space, seed, experience
+    def __init__(
+        self, space: SearchSpace, seed: int, transfer: TransferModel | None = None
+    ) -> None:
+        self._space, self._seed, self._transfer = space, seed, transfer
         self._trees: Any = None
         #: The typical size of the errors that the last fit had to explain.
         self.spread = 0.0
@@ -60,7 +62,7 @@ class CostModel:
         self, points: Sequence[Params], features: NDArray[np.float32]
     ) -> NDArray[np.float64]:
         estimates = np.log([self._space.estimate(point) for point in points])
-        return estimates + (self._experience.errors(features) if self._experience else 0)
+        return estimates + (self._transfer.errors(features) if self._transfer else 0)
 
 
 def sample_of(space: SearchSpace, point: Params, cost: float) -> Sample:

@@ -12,12 +12,13 @@ def choose_diverse(
     features: NDArray[np.float32],
     tried: NDArray[np.float32],
     count: int,
-    daring: float,
+    exploration: float,
 ) -> list[int]:
-    """Positions in `costs`. A point unlike all that are tried or chosen gets `daring` taken off.
+    """The positions in `costs` of the `count` points with the least lower confidence bounds.
 
-    The doubt about a point is its deviation in a Gaussian process. That depends on where the trials
-    are and not on their results, so each choice counts at once, and a batch is not four of a kind.
+    A point's bound is its cost less `exploration` times its deviation in a Gaussian process. That
+    depends on where the trials are and not on their results, so each choice counts at once, and a
+    batch is not four of a kind.
     """
     every = np.vstack([features, tried.reshape(-1, features.shape[1])]).astype(np.float64)
     every /= np.maximum(np.ptp(every, axis=0), 1e-9)
@@ -31,7 +32,7 @@ def choose_diverse(
         observe(i)
     chosen: list[int] = []
     for _ in range(min(count, len(costs))):
-        scores = costs - daring * np.sqrt(covariance.diagonal()[: len(costs)])
+        scores = costs - exploration * np.sqrt(covariance.diagonal()[: len(costs)])
         scores[chosen] = np.inf
         chosen.append(int(np.argmin(scores)))
         observe(chosen[-1])

@@ -17,32 +17,35 @@ from search_spaces.space import Params, PointKey, point_key
 from tuner.search.cost_model import CostModel
 from tuner.search.exploring import choose_diverse
 from tuner.search.points import Points
-from tuner.search.transfer_model import Experience
+from tuner.search.transfer_model import TransferModel
 
 _PARENTS = 6
 _NEIGHBOURS = 120
 # The best predicted points of the pool get neighbours too, so that one round can go several steps.
 _LATER_NEIGHBOURS = 60
 _GENERATIONS = 2
-_STRANGERS = 24
+_RANDOM_SAMPLES = 24
 _FROM_TPE = 2
 _REMEMBERED = 96
 _ROUND = 8
 # An untried kind of point may well be this much faster than predicted, as a logarithm.
-_LEAST_DARING = 0.1
+_LEAST_EXPLORATION = 0.1
 # This many of the starts are tried whatever is predicted, since other tasks can mislead.
 _TRUSTED_STARTS = 2
 
 
 class GuidedSampler(BaseSampler):
-    """`starts` are the first points or join the pool. Without `learns`, the estimate ranks it."""
+    """An Optuna sampler that draws a pool of points and tries those that the cost model prefers.
+
+    `starts` are the first points, or join the pool. Without `learns`, the estimate ranks it.
+    """
 
     def __init__(
         self,
         points: Points,
         seed: int,
         starts: Iterable[Params] = (),
-        experience: Experience | None = None,
+        transfer: TransferModel | None = None,
         *,
         learns: bool = True,
     ) -> None:
@@ -50,7 +53,7 @@ class GuidedSampler(BaseSampler):
         self._starts = starts
         self._rng = random.Random(seed)
         self._tpe = TPESampler(seed=seed, multivariate=True, constant_liar=False)
-        self._model = CostModel(points.space, seed, experience if learns else None)
+        self._model = CostModel(points.space, seed, transfer if learns else None)
         self._queue: list[Params] = []
         self._queued_at = 0
         self._seen: dict[PointKey, Params] = {}
@@ -113,9 +116,9 @@ class GuidedSampler(BaseSampler):
                 pool[key] = new[key], cost + self._rng.gauss(0, 0.005)
             return sorted(pool.values(), key=lambda each: each[1])
 
-        strangers = itertools.islice(self._points.unseen(self._seen, self._rng), _STRANGERS)
+        samples = itertools.islice(self._points.unseen(self._seen, self._rng), _RANDOM_SAMPLES)
         near = self._neighbours(parents, _NEIGHBOURS)
-        best = best_with([*self._listed_starts, *near, *self._from_tpe(study, trial), *strangers])
+        best = best_with([*self._listed_starts, *near, *self._from_tpe(study, trial), *samples])
         for _ in range(_GENERATIONS):
             best = best_with(self._neighbours([point for point, _ in best], _LATER_NEIGHBOURS))
         return self._diverse(best) if best else []
@@ -135,8 +138,8 @@ class GuidedSampler(BaseSampler):
                 yield self._points.decode(dict.fromkeys(self._points.choices, 0) | positions)
 
     def _diverse(self, ranked: list[tuple[Params, float]]) -> list[Params]:
-        daring = max(_LEAST_DARING, 1.5 * self._model.spread)
-        hopeful = sum(cost < ranked[0][1] + daring for _, cost in ranked)
+        exploration = max(_LEAST_EXPLORATION, 1.5 * self._model.spread)
+        hopeful = sum(cost < ranked[0][1] + exploration for _, cost in ranked)
         shortlist = ranked[: max(hopeful, 2 * _ROUND)]
         points = [point for point, _ in shortlist]
         chosen = choose_diverse(
@@ -144,6 +147,6 @@ class GuidedSampler(BaseSampler):
             self._model.features(points),
             self._model.features(list(self._seen.values())[-_REMEMBERED:]),
             _ROUND,
-            daring,
+            exploration,
         )
         return [points[i] for i in chosen]

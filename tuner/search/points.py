@@ -17,7 +17,10 @@ _DRAWS = 3000
 
 
 class Points:
-    """Optuna sees numbers by their position among the choices, so that their order counts."""
+    """The points of one space.
+
+    Optuna sees numbers by their position among the choices, so that their order counts.
+    """
 
     def __init__(self, space: SearchSpace) -> None:
         self.space = space

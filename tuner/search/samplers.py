@@ -10,11 +10,11 @@ from search_spaces.space import Params
 from tuner.errors import InputError
 from tuner.search.guided import GuidedSampler
 from tuner.search.points import Points
-from tuner.search.transfer_model import Experience
+from tuner.search.transfer_model import TransferModel
 
 #: From a space's points, a seed, the points worth trying first and what other tasks have shown.
 SamplerFactory: TypeAlias = Callable[
-    [Points, int, Iterable[Params], Experience | None], BaseSampler
+    [Points, int, Iterable[Params], TransferModel | None], BaseSampler
 ]
 
 SAMPLERS: dict[str, SamplerFactory] = {

@@ -12,7 +12,7 @@ from optuna.trial import Trial, TrialState, create_trial
 from search_spaces.space import Params, PointKey, SearchSpace, point_key
 from tuner.search.points import Points
 from tuner.search.samplers import SamplerFactory
-from tuner.search.transfer_model import Experience
+from tuner.search.transfer_model import TransferModel
 
 _FIRST_GUESSES = 16
 # A sampler that keeps naming rejected or known points is then replaced by chance, for one point.
@@ -20,9 +20,10 @@ _ASKS = 12
 
 
 class SpaceSearch:
-    """Never proposes a point twice, a rejected one, or one that it was told of.
+    """The search of one space for one task.
 
-    Every strategy starts at the space's first guess. `similar` are winners of other sizes.
+    It never proposes a point twice, a rejected one, or one that it was told of. Every strategy
+    starts at the space's first guess. `similar` are winners of other sizes.
     """
 
     def __init__(
@@ -31,16 +32,16 @@ class SpaceSearch:
         sampler: SamplerFactory,
         seed: int,
         similar: Sequence[Params] = (),
-        experience: Experience | None = None,
+        transfer: TransferModel | None = None,
     ) -> None:
-        self.points, self.experience = Points(space), experience
+        self.points, self.transfer = Points(space), transfer
         self.exhausted = False
         self._rng = random.Random(seed)
         self._costs: dict[PointKey, float | None] = {}
         self._asked: dict[PointKey, Trial] = {}
         self._starts = self._starting_points(similar)
         self._started = False
-        chosen = sampler(self.points, seed, self._starts, experience)
+        chosen = sampler(self.points, seed, self._starts, transfer)
         with quiet_optuna():
             self.study = optuna.create_study(sampler=chosen)
 

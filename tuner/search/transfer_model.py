@@ -19,8 +19,11 @@ _LARGEST_ERROR = 0.3
 _GROWTH = 0.2
 
 
-class Experience:
-    """One for all tasks of a space. `read(n)` gives the latest n samples, task by task."""
+class TransferModel:
+    """The model of a space's errors that all of its tasks share.
+
+    `read(n)` gives the latest n samples, task by task.
+    """
 
     def __init__(self, read: Callable[[int], Sequence[Sequence[Sample]]], seed: int) -> None:
         self._read, self._seed = read, seed

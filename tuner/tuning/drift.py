@@ -1,7 +1,8 @@
-"""Makes readings that were taken at different moments comparable.
+"""Drift correction: makes readings that were taken at different moments comparable.
 
 The same kernel, timed a minute later, may read nearly twice as long on a shared machine. So after
-each batch its contenders are timed in turns with the leader, and the search is told their ratio.
+each batch its fastest trials are timed alternately with the best so far, and the search is told
+their ratio.
 """
 
 import statistics
@@ -12,39 +13,37 @@ from search_spaces.task import Task
 from tuner.measure.measurer import Measurer
 from tuner.schedules.results import candidate_of
 
-_CONTENDERS = 3
+_RETIMED = 3
 _MARGIN = 1.15
-# A batch whose best is this much slower than the leader has lost, whatever the noise.
+# A batch whose best is this much slower than the best so far has lost, whatever the noise.
 _LOST = 2.5
 # Longer calls average the noise out, and would take too long to repeat.
 _LONGEST_CALL = 0.1
 
 
-def steady_costs(
+def drift_corrected_costs(
     measurer: Measurer,
     task: Task,
     batch: Sequence[StoredTrial],
-    leader: StoredTrial | None,
-    leader_cost: float,
+    best: StoredTrial | None,
+    best_cost: float,
 ) -> dict[int, float]:
-    """By trial id, the batch's costs on the scale on which the leader has `leader_cost`."""
+    """By trial id, the batch's costs on the scale on which `best` has `best_cost`."""
     costs = {trial.id: trial.cost for trial in batch if trial.cost is not None}
-    if not costs or leader is None or measurer.unit != "seconds":
+    if not costs or best is None or measurer.unit != "seconds":
         return costs
     fastest = min(costs.values())
-    if max(fastest, leader_cost) > _LONGEST_CALL or fastest > _LOST * leader_cost:
+    if max(fastest, best_cost) > _LONGEST_CALL or fastest > _LOST * best_cost:
         return costs
-    limit = _MARGIN * max(fastest, leader_cost)
+    limit = _MARGIN * max(fastest, best_cost)
     ranked = sorted((t for t in batch if t.id in costs), key=lambda trial: costs[trial.id])
-    contenders = [trial for trial in ranked if costs[trial.id] <= limit][:_CONTENDERS]
-    ours, *theirs = measurer.compare(
-        task, list(map(candidate_of, [leader, *contenders])), seconds=0
-    )
+    closest = [trial for trial in ranked if costs[trial.id] <= limit][:_RETIMED]
+    ours, *theirs = measurer.compare(task, list(map(candidate_of, [best, *closest])), seconds=0)
     if ours.status != "ok":
         return costs
     retimed = {
-        trial.id: leader_cost * paired_ratio(outcome.timings, ours.timings)
-        for trial, outcome in zip(contenders, theirs, strict=True)
+        trial.id: best_cost * paired_ratio(outcome.timings, ours.timings)
+        for trial, outcome in zip(closest, theirs, strict=True)
         if outcome.status == "ok"
     }
     drift = statistics.median([cost / costs[i] for i, cost in retimed.items()] or [1])

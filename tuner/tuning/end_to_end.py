@@ -3,12 +3,12 @@
 import statistics
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from db import Store
-from db.records import Scope
+from db.records import StoredTrial
 from search_spaces.target import Target
 from tuner.errors import TunerError
 from tuner.exporting import shared_library
@@ -38,14 +38,16 @@ def seconds_needed(workload: Workload) -> float:
 
 
 def measure_model(
-    workload: Workload, store: Store, target: Target, device: str, *, can_run: bool, cc: str | None
+    workload: Workload,
+    winners: Mapping[str, StoredTrial | None],
+    target: Target,
+    *,
+    can_run: bool,
+    cc: str | None,
 ) -> ModelResult:
     """Tuning has succeeded by now, so a fault here is a remark and no error."""
     name = workload.source.name
-    trials = tuple(
-        store.best(Scope(each.record.workload_id, target.key, device, target.threads))
-        for each in workload.tasks
-    )
+    trials = tuple(winners[each.record.workload_id] for each in workload.tasks)
     if not can_run:
         return ModelResult(name, not_run="only this machine's CPU runs whole models")
     if not all(trials):

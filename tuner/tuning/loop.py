@@ -12,17 +12,18 @@ from tuner.schedules.outcomes import Point
 from tuner.schedules.results import trial_record
 from tuner.search.budget import Budget, batch_size
 from tuner.search.cost_model import sample_of
-from tuner.tuning.drift import steady_costs
-from tuner.tuning.rebenchmark import Finals
+from tuner.tuning.drift import drift_corrected_costs
+from tuner.tuning.rebenchmark import Rebenchmark
 from tuner.tuning.rechecking import recheck_best
 from tuner.tuning.task_state import Arm, TaskState
 
 
 @dataclass(frozen=True)
-class Loop:
-    """`started` is when the budget's clock began, as a reading of `time.monotonic`.
+class TuningLoop:
+    """The loop that spends a budget on batches of trials, and then re-benchmarks the best.
 
-    `kept_back` seconds are left for timing whole models, once every task has a schedule for that.
+    `started` is when the budget's clock began, as a reading of `time.monotonic`. `kept_back`
+    seconds are left for timing whole models, once every task has a schedule for that.
     """
 
     store: Store
@@ -34,16 +35,18 @@ class Loop:
     kept_back: float = 0.0
 
     def run(self, tasks: Sequence[TaskState]) -> None:
-        finals = Finals(self.store, self.run_id, self.measurer, tasks, self.budget.seconds)
+        rebenchmark = Rebenchmark(
+            self.store, self.run_id, self.measurer, tasks, self.budget.seconds
+        )
         end = self._end(tasks)
         for each in tasks:
             recheck_best(self.store, self.run_id, self.measurer, each.task, each.scope, end)
-        while time.monotonic() < (deadline := self._end(tasks) - finals.seconds_needed()):
+        while time.monotonic() < (deadline := self._end(tasks) - rebenchmark.seconds_needed()):
             task = self.budget.choose(tasks)
             if task is None:
                 break
             self._measure_batch(task, deadline)
-        finals.run(self._end(tasks), self.report)
+        rebenchmark.run(self._end(tasks), self.report)
 
     def _end(self, tasks: Sequence[TaskState]) -> float:
         kept_back = self.kept_back * all(task.best is not None for task in tasks)
@@ -69,10 +72,10 @@ class Loop:
             stored.append((arm, self.store.add_trial(self.run_id, task.scope, record)))
             task.count(*stored[-1])
             self.report(task)
-        leader_id, cost = next(iter(task.leaders.items()), (None, math.inf))
-        leader = self.store.trial(leader_id) if leader_id and time.monotonic() < deadline else None
+        best_id, cost = next(iter(task.top_k.items()), (None, math.inf))
+        best = self.store.trial(best_id) if best_id and time.monotonic() < deadline else None
         trials = [trial for _, trial in stored]
-        costs = steady_costs(self.measurer, task.task, trials, leader, cost)
+        costs = drift_corrected_costs(self.measurer, task.task, trials, best, cost)
         for arm, trial in stored:
             task.learn(arm, trial, costs.get(trial.id))
         for arm in task.arms:
@@ -84,8 +87,8 @@ class Loop:
     ) -> None:
         """Stores what other tasks can learn from these trials."""
         search = arm.search
-        if search.experience and (timed := [trial for trial in trials if costs.get(trial.id)]):
+        if search.transfer and (timed := [trial for trial in trials if costs.get(trial.id)]):
             space = search.points.space
             samples = {t.id: sample_of(space, t.record.params, costs[t.id]) for t in timed}
             self.store.add_samples(task.scope, arm.name, arm.version, samples)
-            search.experience.note_samples(len(samples))
+            search.transfer.note_samples(len(samples))

@@ -14,19 +14,22 @@ from tuner.graph.task_graph import Workload
 from tuner.schedules.spaces import BASELINE, SpaceChoice, SpaceOptions
 from tuner.search.samplers import SamplerFactory
 from tuner.search.space_search import SpaceSearch
-from tuner.search.transfer_model import Experience
+from tuner.search.transfer_model import TransferModel
 from tuner.search.warm_start import similar_points
 from tuner.tuning.task_state import Arm, TaskState
 
 
 @dataclass(frozen=True)
 class Planner:
+    """The maker of a run's TaskStates, which share one transfer model for each space."""
+
     store: Store
     target: Target
     device: str
     sampler: SamplerFactory
     seed: int
-    _experiences: dict[SpaceChoice, Experience] = field(default_factory=dict)
+    excluded_variants: tuple[str, ...] = ()
+    _transfer_models: dict[SpaceChoice, TransferModel] = field(default_factory=dict)
 
     def plan(self, workloads: Sequence[Workload], spaces: SpaceOptions) -> list[TaskState]:
         """Equal tasks become one, also across workloads."""
@@ -43,6 +46,7 @@ class Planner:
             scope = Scope(workload_id, self.target.key, self.device, self.target.threads)
             arms = [self._arm(*pair, each.record, scope) for pair in chosen.items()]
             state = TaskState(each.task, each.record, occurrences[workload_id], scope, arms)
+            state.excluded_variants = self.excluded_variants
             if not selection.chosen:
                 reasons = selection.refused.items()
                 state.refusal = "; ".join(f"{c.name} does not apply: {why}" for c, why in reasons)
@@ -57,8 +61,8 @@ class Planner:
         if space.parameters:
             similar = similar_points(self.store, record, self.target.key, name, version)
         seed = random.Random(f"{self.seed} {record.workload_id} {name}").getrandbits(31)
-        if space.transferable and choice not in self._experiences:
+        if space.transferable and choice not in self._transfer_models:
             read = partial(self.store.samples, scope, name, version)
-            self._experiences[choice] = Experience(read, self.seed)
-        search = SpaceSearch(space, self.sampler, seed, similar, self._experiences.get(choice))
+            self._transfer_models[choice] = TransferModel(read, self.seed)
+        search = SpaceSearch(space, self.sampler, seed, similar, self._transfer_models.get(choice))
         return Arm(choice, name, version, search)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from db import Store
 from db.records import Scope, StoredTrial
-from search_spaces.cpu.target import CpuTarget
 from search_spaces.task import Task
 from tuner.measure.measurer import Measurer
 from tuner.schedules.results import candidate_of
@@ -26,7 +25,7 @@ def recheck_best(
 
     A stock database names no device and often no CPU, so the trials of other scopes are tried too.
     """
-    if not isinstance(measurer.target, CpuTarget):
+    if measurer.target.cpu is None:
         return []
     claimed: list[StoredTrial] = []
     for other in sorted(store.scopes([scope.workload_id]), key=lambda each: each != scope):

@@ -63,12 +63,11 @@ def tune(
     _check_early(workloads, dims or {})
     # The workers import TVM while this process does, so it is not imported above.
     prewarm()
-    from search_spaces.cpu.target import CpuTarget
     from tuner.measure.measurer import open_measurer
     from tuner.schedules.spaces import SpaceOptions
     from tuner.search.samplers import sampler_factory
     from tuner.tuning import end_to_end
-    from tuner.tuning.loop import Loop
+    from tuner.tuning.loop import TuningLoop
     from tuner.tuning.planning import Planner
     from tuner.workloads.loading import load_workload
 
@@ -95,7 +94,8 @@ def tune(
         store = stack.enter_context(open_store(db, create=True))
         for workload in loaded:
             store.add_source(workload.source)
-        planner = Planner(store, measurer.target, measurer.device_name, sampler, seed)
+        excluded = () if winograd else ("winograd",)
+        planner = Planner(store, measurer.target, measurer.device_name, sampler, seed, excluded)
         tasks = planner.plan(loaded, spaces)
         run_id = store.start_run(
             sources=[workload.source.key for workload in loaded],
@@ -112,24 +112,27 @@ def tune(
         def report(task: "TaskState") -> None:
             if progress:
                 left = budget.seconds and max(started + budget.seconds - clock.monotonic(), 0)
-                progress.update(_standing(task, task.best, measurer.unit), left)
+                progress.update(_so_far(task, task.best, measurer.unit), left)
 
         for task in tasks:
             task.catch_up(store, run_id)
         if progress:
-            progress.start([_standing(task, task.best, measurer.unit) for task in tasks])
+            progress.start([_so_far(task, task.best, measurer.unit) for task in tasks])
         models = list(filter(end_to_end.is_model, loaded))
-        can_run = isinstance(measurer.target, CpuTarget) and all(
+        can_run = measurer.target.cpu is not None and all(
             text.strip().lower() == "local" for text in devices
         )
         kept_back = sum(map(end_to_end.seconds_needed, models)) * can_run
         kept_back = min(kept_back, (budget.seconds or 0) / 4)
-        Loop(store, run_id, measurer, budget, started, report, kept_back).run(tasks)
-        where = store, measurer.target, measurer.device_name
+        TuningLoop(store, run_id, measurer, budget, started, report, kept_back).run(tasks)
+        winners = {task.scope.workload_id: task.winner(store) for task in tasks}
         return TuneResult(
             run_id,
             tuple(_result(task, store, measurer.unit) for task in tasks),
-            tuple(end_to_end.measure_model(m, *where, can_run=can_run, cc=cc) for m in models),
+            tuple(
+                end_to_end.measure_model(model, winners, measurer.target, can_run=can_run, cc=cc)
+                for model in models
+            ),
         )
 
 
@@ -186,7 +189,7 @@ def _keeping_claims(store: Store, run_id: int) -> Iterator[None]:
         ended.set()
 
 
-def _standing(task: "TaskState", cost: float | None, unit: str) -> TaskResult:
+def _so_far(task: "TaskState", cost: float | None, unit: str) -> TaskResult:
     seconds = cost if unit == "seconds" else None
     return TaskResult(
         task.record.label,
@@ -205,15 +208,15 @@ def _standing(task: "TaskState", cost: float | None, unit: str) -> TaskResult:
 
 
 def _result(task: "TaskState", store: Store, unit: str) -> TaskResult:
-    best = store.best(task.scope)
+    best = task.winner(store)
     if best is None:
         reason = task.failure or task.arms[0].failure or "the time ran out first; give more --time"
-        return replace(_standing(task, None, unit), error=reason)
+        return replace(_so_far(task, None, unit), error=reason)
     record, untuned = best.record, task.arms[0]
-    # The untuned code may have been timed again, in turns with the winner.
+    # The untuned code may have been timed again, alternately with the winner.
     for trial in store.trials(task.scope, untuned.name, untuned.version):
         untuned.best = trial.cost
-    found = _standing(task, best.cost, unit)
+    found = _so_far(task, best.cost, unit)
     return replace(found, space=record.space, params=record.params, error=task.failure)
 
 

@@ -7,7 +7,10 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class TaskResult:
-    """Names are those of the `best_schedules` view. `error` says why there is no schedule."""
+    """What a run has found for one task, under the names of the `best_schedules` view.
+
+    `error` says why there is no schedule.
+    """
 
     workload: str
     workload_id: str
@@ -28,7 +31,7 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class ModelResult:
-    """`seconds` is one call of the exported model. Without it, `not_run` says why."""
+    """The `seconds` of one call of an exported model, or in `not_run` why it was not timed."""
 
     workload: str
     seconds: float | None = None
@@ -37,7 +40,7 @@ class ModelResult:
 
 @dataclass(frozen=True)
 class TuneResult:
-    """`models` has each workload of more than one step."""
+    """The result of a run. `models` has each workload of more than one step."""
 
     run_id: int
     tasks: tuple[TaskResult, ...]
@@ -50,7 +53,7 @@ class TuneResult:
 
 
 class Progress(Protocol):
-    """It is called between timings, never during one."""
+    """A listener to a run. It is called between timings, never during one."""
 
     def start(self, tasks: Sequence[TaskResult]) -> None: ...
 

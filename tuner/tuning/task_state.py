@@ -10,16 +10,19 @@ from search_spaces.task import Task
 from tuner.schedules.spaces import BASELINE, SpaceChoice
 from tuner.search.space_search import SpaceSearch
 
-MOST_LEADERS = 8
+TOP_K = 8
 # A trial counts as a gain if it is this much faster than the best before it.
 _GAIN = 0.99
 # A space in which this many points fail, and none works, is given up.
 _HOPELESS = 24
+# A space's share of the trials falls with this power of how far it is behind: 9% halves it.
+_SHARE_EXPONENT = 8
+_FAR_BEHIND = 3
 
 
 @dataclass(eq=False)
 class Arm:
-    """One space for one task."""
+    """The search of one space for one task: an arm of the bandit that shares out its trials."""
 
     choice: SpaceChoice
     name: str
@@ -48,13 +51,18 @@ class Arm:
 
 @dataclass(eq=False)
 class TaskState:
-    """`arms` starts with the baseline. `refusal` says why it has no other, if so."""
+    """One task's searches and results so far.
+
+    `arms` starts with the baseline, and `refusal` says why there is no other, if so. Stored trials
+    of the `excluded_variants` are neither timed nor reported.
+    """
 
     task: Task
     record: WorkloadRecord
     occurrences: int
     scope: Scope
     arms: list[Arm]
+    excluded_variants: tuple[str, ...] = ()
     refusal: str | None = None
     stored: int = 0
     claimed_elsewhere: int = 0
@@ -64,7 +72,7 @@ class TaskState:
     #: The wall time of the last batch, for each of its points.
     seconds_per_trial: float | None = None
     #: The ids of the fastest trials, in order, with the costs that the searches were told.
-    leaders: dict[int, float] = field(default_factory=dict)
+    top_k: dict[int, float] = field(default_factory=dict)
     _known: set[int] = field(default_factory=set)
 
     @property
@@ -88,6 +96,13 @@ class TaskState:
         """Why the spaces gave no schedule."""
         reasons = [arm.failure for arm in self.arms[1:]]
         return self.refusal or (reasons[0] if reasons and all(reasons) else None)
+
+    def winner(self, store: Store) -> StoredTrial | None:
+        return store.best(self.scope, exclude_variants=self.excluded_variants)
+
+    def fastest_stored(self, store: Store) -> list[StoredTrial]:
+        """The trial with the least reading in any space or version, if there is one."""
+        return store.leaders(self.scope, 1, exclude_variants=self.excluded_variants)
 
     def catch_up(self, store: Store, run_id: int) -> None:
         """Reads the trials that are new since the last call, whichever run stored them."""
@@ -117,13 +132,13 @@ class TaskState:
     def _next_arm(self, in_batch: list[Arm]) -> Arm | None:
         """The baseline; then each space in turn, the more rarely the further it is behind."""
 
-        def turn(arm: Arm) -> float:
+        def spent(arm: Arm) -> float:
             if arm.choice == BASELINE:
                 return -math.inf
-            behind = min(arm.best / self.best, 3) if arm.best and self.best else 1
-            return (arm.trials + in_batch.count(arm)) * behind**8
+            behind = min(arm.best / self.best, _FAR_BEHIND) if arm.best and self.best else 1
+            return (arm.trials + in_batch.count(arm)) * behind**_SHARE_EXPONENT
 
-        return min((arm for arm in self.arms if not arm.finished), key=turn, default=None)
+        return min((arm for arm in self.arms if not arm.finished), key=spent, default=None)
 
     def count(self, arm: Arm, trial: StoredTrial) -> None:
         """Takes in a trial at once, for the display. `learn` follows, for the search."""
@@ -139,10 +154,10 @@ class TaskState:
         arm.search.record(trial.record.params, cost)
         self.trials_since_gain += 1
         if cost is not None:
-            if cost < min(self.leaders.values(), default=math.inf) * _GAIN:
+            if cost < min(self.top_k.values(), default=math.inf) * _GAIN:
                 self.trials_since_gain = 0
-            ranked = sorted([*self.leaders.items(), (trial.id, cost)], key=lambda each: each[1])
-            self.leaders = dict(ranked[:MOST_LEADERS])
+            ranked = sorted([*self.top_k.items(), (trial.id, cost)], key=lambda each: each[1])
+            self.top_k = dict(ranked[:TOP_K])
 
 
 def _valid_cost(trial: StoredTrial) -> float | None:

@@ -138,7 +138,7 @@ def test_rows_are_written_as_they_are_read(write):
                 lag.append(n - out.getvalue().count("\n"))
             yield (n,)
 
-    shape = tables.Layout([tables.Column("n", str)]) if write is tables.write_table else ["n"]
+    shape = tables.TableLayout([tables.Column("n", str)]) if write is tables.write_table else ["n"]
     assert write(out, shape, rows()) == 5000
     assert max(lag) <= 1000
 

@@ -14,7 +14,7 @@ from tuner.search.exploring import choose_diverse
 from tuner.search.guided import GuidedSampler
 from tuner.search.samplers import SAMPLERS, sampler_factory
 from tuner.search.space_search import SpaceSearch
-from tuner.search.transfer_model import Experience
+from tuner.search.transfer_model import TransferModel
 
 
 class Grid(SearchSpace):
@@ -92,51 +92,51 @@ def test_the_cost_model_pays_for_itself():
     assert guided < typical_best(partial(GuidedSampler, learns=False))
 
 
-def experience_of(*scales, width=4):
+def transfer_model_of(*scales, width=4):
     """Of tasks that are like this one, but take `scale` times as long."""
     series = []
     for seed, scale in enumerate(scales):
         points = run(SpaceSearch(Grid(16), SAMPLERS["random"], seed), 100)
         samples = [sample_of(Grid(16), point, scale * cost(point)) for point in points]
         series.append([Sample(each.features[:width], each.error) for each in samples])
-    return Experience(lambda _: series, seed=0)
+    return TransferModel(lambda _: series, seed=0)
 
 
 def test_other_tasks_save_trials():
-    def best(experience):
-        return min(map(cost, run(SpaceSearch(Grid(16), GuidedSampler, 0, (), experience), 3)))
+    def best(transfer):
+        return min(map(cost, run(SpaceSearch(Grid(16), GuidedSampler, 0, (), transfer), 3)))
 
-    assert best(experience_of(1e-6, 1, 1e3)) < 1.5 < best(None)
+    assert best(transfer_model_of(1e-6, 1, 1e3)) < 1.5 < best(None)
 
 
 def test_the_nearest_winner_and_the_second_guess_are_tried_whatever_other_tasks_predict():
     guess, nearest, other = ({"x": 0, "y": 15, "z": z, "kind": "b"} for z in range(3))
     space = Grid(16)
     space.first_guesses = lambda: [*Grid(16).first_guesses(), guess]
-    search = SpaceSearch(space, GuidedSampler, 0, [nearest, other], experience_of(1, 2))
+    search = SpaceSearch(space, GuidedSampler, 0, [nearest, other], transfer_model_of(1, 2))
     assert run(search, 3)[1:] == [nearest, guess]
 
 
 def test_samples_of_one_task_or_of_other_features_are_not_used():
-    assert experience_of(1, 2).knows(4)
-    assert not experience_of(1).knows(4)
-    assert not experience_of(1, 2, width=3).knows(4)
+    assert transfer_model_of(1, 2).knows(4)
+    assert not transfer_model_of(1).knows(4)
+    assert not transfer_model_of(1, 2, width=3).knows(4)
 
 
-def test_experience_is_read_again_only_when_it_has_grown():
+def test_the_transfer_model_is_read_again_only_when_it_has_grown():
     reads = []
     series = [[Sample((float(i),), i / 100) for i in range(50)]] * 2
-    experience = Experience(lambda limit: reads.append(limit) or series, seed=0)
+    transfer = TransferModel(lambda limit: reads.append(limit) or series, seed=0)
     for new, expected in [(0, 1), (19, 1), (1, 2)]:
-        experience.note_samples(new)
-        assert experience.knows(1) and len(reads) == expected
+        transfer.note_samples(new)
+        assert transfer.knows(1) and len(reads) == expected
 
 
-@pytest.mark.parametrize(("daring", "chosen"), [(0, [0, 1]), (0.1, [2, 0])])
-def test_a_point_unlike_those_tried_beats_one_predicted_a_little_faster(daring, chosen):
+@pytest.mark.parametrize(("exploration", "chosen"), [(0, [0, 1]), (0.1, [2, 0])])
+def test_a_point_unlike_those_tried_beats_one_predicted_a_little_faster(exploration, chosen):
     features = np.array([[0], [0], [1], [2]], np.float32)
     costs = np.array([0, 0.001, 0.02, 1])
-    assert choose_diverse(costs, features, features[:1], 2, daring) == chosen
+    assert choose_diverse(costs, features, features[:1], 2, exploration) == chosen
 
 
 def test_a_space_that_rejects_everything_ends_and_keeps_the_reason():

@@ -6,7 +6,7 @@ import pytest
 
 from db.records import Scope, StoredTrial, TrialRecord
 from tuner.schedules.outcomes import Outcome
-from tuner.tuning.drift import paired_ratio, steady_costs
+from tuner.tuning.drift import drift_corrected_costs, paired_ratio
 
 
 def trial(number, cost):
@@ -14,8 +14,8 @@ def trial(number, cost):
     return StoredTrial(number, Scope("task", "cpu", "here", 1), record, cost)
 
 
-def costs_after(readings, again, *, leader_cost=1e-3, unit="seconds"):
-    """`again` has what each trial reads when it is timed in turns. The leader is number 0."""
+def costs_after(readings, again, *, best_cost=1e-3, unit="seconds"):
+    """`again` has what each trial reads when it is timed alternately. The best is number 0."""
 
     def compare(task, candidates, seconds):
         found = [again.pop(int(candidate.trace)) for candidate in candidates]
@@ -23,17 +23,17 @@ def costs_after(readings, again, *, leader_cost=1e-3, unit="seconds"):
 
     measurer = SimpleNamespace(unit=unit, compare=compare)
     batch = [trial(number, cost) for number, cost in enumerate(readings, 1)]
-    costs = steady_costs(measurer, None, batch, trial(0, leader_cost), leader_cost)
+    costs = drift_corrected_costs(measurer, None, batch, trial(0, best_cost), best_cost)
     assert not again, "these were not timed again"
     return costs
 
 
-def test_a_batch_read_on_a_slow_machine_is_put_on_the_leaders_scale():
+def test_a_batch_read_on_a_slow_machine_is_put_on_the_scale_of_the_best():
     costs = costs_after([1.6e-3, 8e-3, None], {0: 2e-3, 1: 1.6e-3})
     assert costs == pytest.approx({1: 0.8e-3, 2: 4e-3})
 
 
-def test_a_lucky_reading_falls_behind_the_leader():
+def test_a_lucky_reading_falls_behind_the_best():
     assert costs_after([0.5e-3], {0: 1e-3, 1: 1.2e-3}) == pytest.approx({1: 1.2e-3})
 
 
@@ -43,7 +43,7 @@ def test_readings_stand_if_the_second_timing_fails(again):
 
 
 @pytest.mark.parametrize(
-    ("reading", "options"), [(3e-3, {}), (1.0, {"leader_cost": 1.0}), (1e-3, {"unit": "cycles"})]
+    ("reading", "options"), [(3e-3, {}), (1.0, {"best_cost": 1.0}), (1e-3, {"unit": "cycles"})]
 )
 def test_losers_long_calls_and_cycles_are_not_timed_again(reading, options):
     assert costs_after([reading], {}, **options) == {1: reading}

@@ -9,7 +9,7 @@ from db import open_store
 from db.records import Scope, SourceRecord, TrialRecord, WorkloadRecord
 from tuner.schedules.outcomes import Outcome
 from tuner.schedules.spaces import BASELINE
-from tuner.tuning.rebenchmark import Finals
+from tuner.tuning.rebenchmark import Rebenchmark
 from tuner.tuning.task_state import Arm, TaskState
 
 RECORD = WorkloadRecord("task", "task", 1, "family", (1,))
@@ -18,7 +18,7 @@ SCOPE = Scope("task", "cpu", "here", 1)
 
 @pytest.fixture
 def winner(tmp_path):
-    """Each trial is named by its space, and has a first reading and the rounds of the finals."""
+    """Each trial is named by its space, and has a first reading and the final rounds."""
 
     def find(**readings):
         def compare(task, candidates, seconds):
@@ -37,13 +37,13 @@ def winner(tmp_path):
             task = TaskState(None, RECORD, 1, SCOPE, arms)
             task.catch_up(store, run)
             measurer = SimpleNamespace(unit="seconds", compare=compare)
-            Finals(store, run, measurer, [task], None).run(math.inf, lambda _: None)
+            Rebenchmark(store, run, measurer, [task], None).run(math.inf, lambda _: None)
             return store.best(SCOPE).record.space
 
     return find
 
 
-def test_the_fastest_in_turns_wins_whatever_it_read_alone(winner):
+def test_the_fastest_when_interleaved_wins_whatever_it_read_alone(winner):
     assert winner(baseline=(9, None), lucky=(1, (3, 3, 3)), steady=(1.2, (2, 2, 2))) == "steady"
 
 
@@ -55,5 +55,5 @@ def test_a_winner_by_pairs_is_never_reported_as_slower_than_the_untuned_code(win
     assert winner(baseline=(1, (2, 4, 9)), tuned=(1, (1, 8, 8))) == "baseline"
 
 
-def test_a_leader_that_fails_gives_way_to_the_next(winner):
+def test_a_fast_trial_that_fails_gives_way_to_the_next(winner):
     assert winner(baseline=(9, (9, 9, 9)), racy=(1, ())) == "baseline"

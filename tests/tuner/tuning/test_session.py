@@ -49,15 +49,19 @@ def test_a_rerun_continues_and_repeats_nothing(db):
 
 
 def test_a_lucky_reading_does_not_win(db):
-    workload = "matmul:m=64,n=64,k=64"
-    (task,) = tuner.tune(workload, trials=2, threads=1, db=db).tasks
+    """The simulator's cycles are the same on any machine, however busy."""
+    options = {"target": "gemmini", "trials": 2, "db": db}
+    (task,) = tuner.tune("matmul:m=32,n=32,k=32,dtype=int8", **options).tasks
     scope = Scope(task.workload_id, task.target, task.device, task.threads)
     with open_store(db, create=True) as store:
         (untuned,) = store.trials(scope, "baseline", "1", traces=True)
-        lucky = TrialRecord("old", "1", {}, "ok", True, trace=untuned.record.trace, timings=(1e-9,))
+        lucky = TrialRecord(
+            "old", "1", {}, "ok", True, trace=untuned.record.trace, unit="cycles", timings=(1,)
+        )
         store.add_trial(1, scope, lucky)
-    (task,) = tuner.tune(workload, trials=2, threads=1, db=db).tasks
-    assert task.space == "contraction" and task.seconds > 1e-7
+    (again,) = tuner.tune("matmul:m=32,n=32,k=32,dtype=int8", **options).tasks
+    assert (again.space, again.cycles) == (task.space, task.cycles)
+    assert task.space != "baseline"
 
 
 def test_equal_tasks_of_several_workloads_are_tuned_once(db):
@@ -113,6 +117,20 @@ def test_winograd_is_tried_beside_the_direct_space_unless_turned_off(db):
     assert {trial.space for trial in stored(db)} == {"baseline", "contraction"}
     tuner.tune(conv, trials=4, threads=1, db=db)
     assert {trial.space for trial in stored(db)} == {"baseline", "contraction", "winograd"}
+
+
+def test_a_stored_winograd_winner_is_left_alone_by_a_run_without_winograd(db):
+    conv = "conv2d:c=16,h=6,w=6,k=16,r=3"
+    (task,) = tuner.tune(conv, trials=3, threads=1, db=db).tasks
+    scope = Scope(task.workload_id, task.target, task.device, task.threads)
+    with open_store(db, create=True) as store:
+        (winograd,) = store.trials(scope, "winograd", "1")
+        store.add_comparison(1, scope, {winograd.id: (1e-9,)}, winograd.id)
+    (direct,) = tuner.tune(conv, trials=5, threads=1, db=db, winograd=False).tasks
+    assert direct.space != "winograd" and direct.seconds > 1e-9
+    with open_store(db, create=False) as store:
+        assert (store.best(scope).id, store.best(scope).cost) == (winograd.id, 1e-9)
+        assert store.best(scope, exclude_variants=["winograd"]).cost == direct.seconds
 
 
 @pytest.mark.parametrize(
