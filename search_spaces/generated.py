@@ -53,10 +53,10 @@ class GeneratedSpace(SearchSpace):
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
-        if (tvm_target := getattr(target, "tvm_target", None)) is None:
+        if target.cpu is None:
             raise NotApplicable("MetaSchedule has no rules for this target")
         try:
-            self._context = light_tune_context(task.func, tvm_target)
+            self._context = light_tune_context(task.func, target.tvm_target)
             self._sketches = [each.trace for each in self._context.generate_design_space()]
         except Exception as error:
             raise NotApplicable(f"its rules fail on this task: {tvm_reason(error)}") from error

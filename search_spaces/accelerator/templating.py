@@ -5,29 +5,22 @@ Of a description, only numbers, checked identifiers and words from fixed lists e
 
 from typing import Any
 
-import jinja2
-
 from search_spaces.accelerator.c_expressions import c_type
 from search_spaces.accelerator.calls import Call, Instruction, Transfer
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.fields import bytes_of
+from search_spaces.templating import Templates
 
 #: Raise it when the simulator comes to count otherwise, so that stored cycles are not mixed.
 SIMULATOR_VERSION = 1
 
-_ENVIRONMENT = jinja2.Environment(
-    loader=jinja2.PackageLoader("search_spaces.accelerator"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
-_ENVIRONMENT.filters |= {"c_type": c_type, "bytes": bytes_of}
+_TEMPLATES = Templates("search_spaces.accelerator", c_type=c_type, bytes=bytes_of)
 
 
 def render(template: str, description: Description, /, **values: Any) -> str:
-    return _ENVIRONMENT.get_template(f"{template}.jinja").render(
-        values,
+    return _TEMPLATES.render(
+        template,
+        **values,
         description=description,
         dma=description.dma,
         prototype=lambda call: _prototype(description, call),

@@ -12,7 +12,6 @@ import numpy as np
 from search_spaces.accelerator.c_expressions import c_type
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.fields import why_not_c_name
-from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.accelerator.templating import driver_header, simulator_source
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
@@ -23,12 +22,11 @@ from tuner.exporting.call_plan import CallPlan, plan_calls, size_of
 from tuner.exporting.job import Job
 from tuner.exporting.library_check import graph_inputs, walk_steps
 from tuner.exporting.program_check import Built, check_tasks, function_name, functions_of
+from tuner.exporting.templating import render
 from tuner.graph.task_graph import Graph, Tensor
 from tuner.measure.accelerator.library import simulated
-from tuner.measure.accelerator.templating import render
-from tuner.measure.accelerator.toolchain import CompileError, run_tool
 from tuner.runtime.manifest import ALIGNMENT
-from tuner.system.compiler import find_compiler
+from tuner.system.compiler import CompileError, find_compiler, run_tool
 from tuner.system.output import GENERATED
 
 DEFAULT_NAME = "kernel"
@@ -49,8 +47,8 @@ class Argument:
 
 
 def write(job: Job, folder: Path) -> None:
-    assert isinstance(job.target, AcceleratorTarget)
-    description, graph, programs = job.target.description, job.workload.graph, job.programs()
+    description, graph, programs = job.target.accelerator, job.workload.graph, job.programs()
+    assert description is not None
     name = _checked_name(job.name or DEFAULT_NAME, description)
     library = simulated(description, functions_of(programs))
     check_tasks(job, library, programs)

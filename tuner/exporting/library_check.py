@@ -41,7 +41,8 @@ def check_library(job: Job, path: Path) -> None:
         library = load(path)
     except InputError as error:
         raise ScheduleError(str(error).replace(str(path), "the library")) from None
-    graph, programs, module = job.workload.graph, job.programs(), map_library(content, path).kernels
+    graph, programs = job.workload.graph, job.programs()
+    module = map_library(content, path).tvm_module()
     kernels = {name: with_threads(module[name], library.threads) for name in functions_of(programs)}
     check_tasks(job, kernels, programs)
     inputs = graph_inputs(graph)

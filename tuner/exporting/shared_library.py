@@ -1,7 +1,6 @@
 """The format `so`: one library that runs a whole graph in one call."""
 
 import functools
-import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,6 +24,7 @@ from tuner.exporting.program_check import Built, function_name, functions_of, wh
 from tuner.exporting.templating import render
 from tuner.graph.task_graph import Graph, Tensor
 from tuner.runtime.manifest import ALIGNMENT, ArraySpec, Manifest
+from tuner.system.compiler import CompileError, run_tool
 
 DEFAULT_SYMBOL = "kernel"
 
@@ -133,14 +133,12 @@ def _entry_source(
 def _link(compiler: Sequence[str], objects: Sequence[str], folder: Path) -> None:
     # -Bsymbolic: every library has a kernel0, and each must call its own.
     options = ["-O2", "-fPIC", "-shared", "-Wl,-Bsymbolic", "-o", "library.so"]
-    command = [*compiler, *options, "entry.c", *objects, "-lm"]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
-        reason = next((line for line in lines if "error" in line.lower()), lines[0])
+    try:
+        run_tool([*compiler, *options, "entry.c", *objects, "-lm"], folder)
+    except CompileError as reason:
         raise InputError(
             f"{compiler[0]} could not link the library ({reason}); name another compiler with --cc"
-        )
+        ) from None
 
 
 def _specs(tensors: Sequence[Tensor]) -> tuple[ArraySpec, ...]:

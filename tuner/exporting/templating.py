@@ -1,19 +1,15 @@
-"""Fills in the files under templates/."""
+"""Fills in the files under templates/. A user's text must pass the filter `literal`."""
 
-from typing import Any
+from search_spaces.templating import Templates
 
-import jinja2
-
-_ENVIRONMENT = jinja2.Environment(
-    loader=jinja2.PackageLoader("tuner.exporting"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
-_ENVIRONMENT.filters["literal"] = repr
+# Octal, because a hexadecimal escape would swallow the digit after it.
+_ESCAPES = [f"\\{byte:o}" for byte in range(256)]
 
 
-def render(template: str, /, **values: Any) -> str:
-    """Nothing is escaped: pass text of the user's through the filter `literal`, or not at all."""
-    return _ENVIRONMENT.get_template(f"{template}.jinja").render(values)
+def _string_rows(data: bytes, row_bytes: int) -> str:
+    """Rows for an array of arrays of bytes. Compilers read strings far faster than numbers."""
+    rows = (data[start : start + row_bytes] for start in range(0, len(data), row_bytes))
+    return ",\n".join(f'"{"".join(map(_ESCAPES.__getitem__, row))}"' for row in rows)
+
+
+render = Templates("tuner.exporting", literal=repr, string_rows=_string_rows).render

@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 
 from tuner.errors import InputError
-from tuner.measure.accelerator.toolchain import CompileError, run_tool
+from tuner.system.compiler import CompileError, run_tool
 
 
 def compile_c(compiler: Sequence[str], files: Sequence[Path], needed: Iterable[str] = ()) -> Any:

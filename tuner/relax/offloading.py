@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import tvm
 from tvm import tirx
 
@@ -20,6 +19,7 @@ from search_spaces.errors import NotApplicable
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
 from search_spaces.task import Task
+from search_spaces.templating import Templates
 from tuner.errors import InputError
 from tuner.graph.identity import workload_id
 from tuner.graph.patterns import is_contraction
@@ -36,9 +36,7 @@ from tuner.schedules.targets import open_target
 from tuner.system.compiler import find_compiler
 from tuner.system.paths import expand_home
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("tuner.relax"), undefined=jinja2.StrictUndefined, trim_blocks=True
-)
+_TEMPLATES = Templates("tuner.relax")
 
 
 @tvm.transform.module_pass(opt_level=0, name="tuner.Offload")
@@ -143,7 +141,7 @@ def _compile(
     driver: Path | None,
 ) -> Any:
     description = target.description
-    entries = _TEMPLATES.get_template("entries.c.jinja").render(source=target.build(kernels))
+    entries = _TEMPLATES.render("entries.c", source=target.build(kernels))
     with tempfile.TemporaryDirectory(prefix="tuner-") as name:
         folder = Path(name)
         (folder / "driver.h").write_text(driver_header(description))

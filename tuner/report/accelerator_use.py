@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import math
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +10,15 @@ from typing import Any
 from tvm import s_tir
 
 from search_spaces import ir
-from search_spaces.accelerator.c_source import generate_c
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.nests import read_nest, role_of
-from search_spaces.accelerator.templating import driver_header, simulator_source
+from search_spaces.accelerator.templating import simulator_source
 from search_spaces.ir import PrimFunc
 from tuner.checking.arrays import GuardedArray
-from tuner.measure.accelerator import templating
-from tuner.measure.accelerator.toolchain import compile_files
+from tuner.measure.accelerator.toolchain import LINK_OPTIONS, library_sources
 from tuner.report.templating import render
-from tuner.system.compiler import find_compiler
+from tuner.system.compiler import compile_files, find_compiler
+from tuner.system.loader import SharedObject
 
 _QUEUES = ("load", "compute", "store", "host")
 
@@ -62,22 +60,16 @@ def _memories(description: Description, kernel: PrimFunc) -> dict[str, tuple[int
 
 def _simulate(description: Description, kernel: PrimFunc) -> list[float]:
     functions = [call.function for _, call in description.calls() if call is not description.fence]
-    source = generate_c(description, {"kernel": kernel})
-    files = {
+    files = library_sources(description, {"kernel": kernel}) | {
         "profile.c": render("profile.c", functions=functions),
-        "library.c": templating.render("library.c", source=source),
         "sim.c": simulator_source(description),
-        "driver.h": driver_header(description),
     }
-    options = ["-O1", "-fPIC", "-shared", "-Wl,-Bsymbolic", "profile.c", "-lm", "-o", "output"]
-    with tempfile.NamedTemporaryFile(prefix="tuner-", suffix=".so") as file:
-        file.write(compile_files([*find_compiler(None, None), *options], files))
-        file.flush()
-        library = ctypes.CDLL(file.name)
+    command = [*find_compiler(None, None), "-O1", "-fPIC", *LINK_OPTIONS, "profile.c", "-lm"]
+    library = SharedObject(compile_files(command, files))
     arrays = [GuardedArray(ir.shape_of(each), ir.dtype_of(each)).array for each in kernel.params]
     for array in arrays:
         array[...] = 0  # an input may hold indices
     pointers = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
     cycles = (ctypes.c_double * (len(_QUEUES) + 1))()
-    library.profile_kernel(pointers, cycles)
+    library.symbols.profile_kernel(pointers, cycles)
     return list(cycles)

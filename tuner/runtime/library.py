@@ -40,7 +40,7 @@ def load(path: str | os.PathLike[str]) -> "Library":
         )
     if any(spec.dtype not in np.sctypeDict for spec in (*manifest.inputs, *manifest.outputs)):
         importlib.import_module("ml_dtypes")  # teaches NumPy names such as bfloat16
-    entries = map_library(content, path).entries
+    entries = map_library(content, path).symbols
     prepare, run = (
         with_threads(entries[f"{manifest.symbol}_{part}"], manifest.threads)
         for part in ("prepare", "run")

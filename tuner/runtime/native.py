@@ -5,62 +5,31 @@ import functools
 import hashlib
 import importlib
 import importlib.util
-import os
-import tempfile
 import threading
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
 
 import tvm_ffi
 
 from tuner.errors import InputError
+from tuner.system.loader import LoadError, SharedObject
 
-
-@dataclass(frozen=True)
-class NativeCode:
-    """`entries` has the plain C functions, and `kernels` each task's functions as TVM made them."""
-
-    entries: ctypes.CDLL
-    kernels: Any
-    file: IO[bytes]
-
-
-# Code is never unmapped, so each content is mapped once.
-_mapped: dict[bytes, NativeCode] = {}
+# Callers hold bare pointers to its functions, so each content is mapped once, and for good.
+_mapped: dict[bytes, SharedObject] = {}
 _mapping = threading.Lock()
 
 
-def map_library(content: bytes, path: Path) -> NativeCode:
+def map_library(content: bytes, path: Path) -> SharedObject:
     digest = hashlib.sha256(content).digest()
     with _mapping:
         if digest not in _mapped:
-            _mapped[digest] = _map(content, path)
+            _load_tvm_runtime()
+            try:
+                library = SharedObject(content)
+            except LoadError as reason:
+                raise InputError(f"{path} does not load ({reason}); export it again") from None
+            library.tvm_module()  # TVM fills in the library's pointers to its runtime
+            _mapped[digest] = library
         return _mapped[digest]
-
-
-def _map(content: bytes, path: Path) -> NativeCode:
-    _load_tvm_runtime()
-    # The dynamic loader knows a library by its name, and would serve the old code for a path that
-    # was exported again. A private copy, which stays open, has a name that is never reused.
-    file = _anonymous_file()
-    try:
-        file.write(content)
-        file.flush()
-        name = f"/proc/self/fd/{file.fileno()}"
-        entries = ctypes.CDLL(name)
-    except OSError as error:
-        file.close()
-        reason = str(error).rpartition(": ")[2]
-        raise InputError(f"{path} does not load ({reason}); export it again") from None
-    kernels = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(name, "so")
-    return NativeCode(entries, kernels, file)
-
-
-def _anonymous_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):  # unlike a temporary folder, never mounted noexec
-        return os.fdopen(os.memfd_create("tuner-library"), "wb")
-    return tempfile.TemporaryFile()
 
 
 @functools.cache

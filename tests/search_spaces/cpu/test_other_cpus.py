@@ -17,7 +17,7 @@ from search_spaces.cpu.hardware import parse_cpu
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.space import realize
 from tuner.checking.reference import expect, make_inputs
-from tuner.measure.remote.linking import Linker
+from tuner.measure.remote.linker import Linker
 from tuner.search.points import Points
 
 # LLVM's name for a CPU, and qemu's for one that has no more instructions than it.

@@ -1,10 +1,7 @@
 """A library from a `Toolchain`, loaded into this process."""
 
-import _ctypes
 import ctypes
-import tempfile
 import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,20 +10,21 @@ from search_spaces.ir import PrimFunc
 from tuner.measure.accelerator.toolchain import Toolchain
 from tuner.system.compiler import find_compiler
 from tuner.system.faults import Fault
+from tuner.system.loader import LoadError, SharedObject
 
 
 class Library:
-    """It is unloaded with the last reference, since a simulator's memories are large."""
+    """An accelerator's kernels, loaded together with their driver or the simulator.
+
+    It is unloaded with the last reference, since a simulator's memories are large.
+    """
 
     def __init__(self, code: bytes) -> None:
-        with tempfile.NamedTemporaryFile(prefix="tuner-", suffix=".so") as file:
-            file.write(code)
-            file.flush()
-            try:
-                self._native = ctypes.CDLL(file.name)
-            except OSError as error:
-                raise Fault("build_error", f"it cannot be loaded: {error}") from None
-        weakref.finalize(self, _ctypes.dlclose, self._native._handle)
+        try:
+            self._loaded = SharedObject(code)
+        except LoadError as error:
+            raise Fault("build_error", f"it cannot be loaded: {error}") from None
+        self._native = self._loaded.symbols
         self.is_simulated = hasattr(self._native, "sim_cycles")
         if self.is_simulated:
             self._native.sim_cycles.restype = ctypes.c_double

@@ -1,8 +1,6 @@
 """Compiles generated C, with a driver or the simulator, into a library that stands alone."""
 
-import subprocess
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,21 +9,21 @@ from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.templating import driver_header, simulator_source
 from search_spaces.ir import PrimFunc
 from search_spaces.target import Target
-from tuner.errors import InputError, TunerError
-from tuner.measure.accelerator.templating import render
+from search_spaces.templating import Templates
+from tuner.errors import InputError
+from tuner.system.compiler import CompileError, compile_files
 
-_SECONDS = 600
+_TEMPLATES = Templates("tuner.measure.accelerator")
 # -Bsymbolic: a driver's `load` or `sync` must not be taken for the C library's.
-_LINK = ("-shared", "-Wl,-Bsymbolic,-z,now,--no-undefined", "-o", "output")
-
-
-class CompileError(TunerError):
-    """The message is the compiler's first complaint."""
+LINK_OPTIONS = ("-shared", "-Wl,-Bsymbolic,-z,now,--no-undefined")
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    """As a `Compiler`, it builds one function. `driver` is an object file, made once."""
+    """A C compiler and an accelerator's driver, which is compiled once to an object file.
+
+    Called as a `Compiler`, it builds one function.
+    """
 
     command: tuple[str, ...]
     description: Description
@@ -38,7 +36,7 @@ class Toolchain:
     ) -> "Toolchain":
         """Unless it `computes`, it only counts cycles, which is many times quicker."""
         files = {"sim.c": simulator_source(description), "driver.h": driver_header(description)}
-        options = ["-O3", "-fPIC", "-c", "sim.c", "-o", "output"]
+        options = ["-O3", "-fPIC", "-c", "sim.c"]
         options += [] if computes else ["-DSIM_CYCLES_ONLY"]
         try:
             code = compile_files([*command, "-march=native", *options], files)
@@ -58,10 +56,10 @@ class Toolchain:
     ) -> "Toolchain":
         """Raises InputError if the file does not compile, or lacks a function."""
         needed = [f"-Wl,--require-defined={call.function}" for _, call in description.calls()]
-        options = ["-O2", "-fPIC", "-I.", "-c", "-x", "c", str(driver.absolute()), "-o", "output"]
+        options = ["-O2", "-fPIC", "-I.", "-c", "-x", "c", str(driver.absolute())]
         try:
             code = compile_files([*command, *options], {"driver.h": driver_header(description)})
-            compile_files([*command, *_LINK, *needed, "driver.o", "-lm"], {"driver.o": code})
+            compile_files([*command, *LINK_OPTIONS, *needed, "driver.o", "-lm"], {"driver.o": code})
         except CompileError as error:
             raise InputError(f"--driver {driver} does not build: {error}; mend the file") from None
         return cls(command, description, False, code)
@@ -70,44 +68,17 @@ class Toolchain:
         return self.library({name: func})
 
     def library(self, functions: Mapping[str, PrimFunc]) -> bytes:
-        source = generate_c(self.description, functions)
-        files: dict[str, str | bytes] = {
-            "library.c": render("library.c", source=source),
-            "driver.h": driver_header(self.description),
-            "driver.o": self.driver,
-        }
+        files: dict[str, str | bytes] = {**library_sources(self.description, functions)}
+        files["driver.o"] = self.driver
         # Only a real driver's kernels are timed, so the simulator's are compiled in haste.
         options = ["-O1", "-DTUNER_SIMULATED"] if self.simulated else ["-O2"]
-        options += ["-fPIC", "-pipe", *_LINK, "library.c", "driver.o", "-lm"]
+        options += ["-fPIC", "-pipe", *LINK_OPTIONS, "library.c", "driver.o", "-lm"]
         return compile_files([*self.command, *options], files)
 
 
-def compile_files(command: Sequence[str], files: Mapping[str, str | bytes]) -> bytes:
-    """Runs the command in a folder with these files, and returns the file `output`."""
-    with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
-        for name, content in files.items():
-            Path(folder, name).write_bytes(
-                content.encode() if isinstance(content, str) else content
-            )
-        run_tool(command, Path(folder))
-        return Path(folder, "output").read_bytes()
-
-
-def run_tool(command: Sequence[str], folder: Path) -> None:
-    """Raises CompileError with the line of its output that says most."""
-    try:
-        result = subprocess.run(
-            command,
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise CompileError(str(error)) from None
-    if result.returncode:
-        lines = f"{result.stderr}{result.stdout}".strip().splitlines()
-        telling = (line for line in lines if "error" in line or "defined" in line)
-        raise CompileError(next(telling, lines[0] if lines else f"status {result.returncode}"))
+def library_sources(description: Description, functions: Mapping[str, PrimFunc]) -> dict[str, str]:
+    """The functions with their entry points as library.c, and the header that it includes."""
+    return {
+        "library.c": _TEMPLATES.render("library.c", source=generate_c(description, functions)),
+        "driver.h": driver_header(description),
+    }

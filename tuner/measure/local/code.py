@@ -6,10 +6,7 @@ be linked or loaded, it is LLVM IR, and the device's one worker makes the machin
 
 import contextlib
 import ctypes
-import os
 import re
-import shutil
-import sys
 import tempfile
 from typing import Any
 
@@ -18,24 +15,24 @@ import tvm_ffi
 from search_spaces.ir import PrimFunc
 from search_spaces.target import Target
 from tuner.measure.device import Compiler
-from tuner.measure.linking import LinkError, link, object_code
+from tuner.measure.object_code import link, object_code
+from tuner.system.compiler import CompileError
 from tuner.system.exceptions import as_fault
 from tuner.system.faults import Fault
+from tuner.system.loader import SharedObject, can_load
 
 _LINKER = "cc"
 _ELF = b"\x7fELF"
 
 
 def local_compiler() -> Compiler:
-    loads = sys.platform == "linux" and not os.statvfs(tempfile.gettempdir()).f_flag & os.ST_NOEXEC
-    return compile_to_library if loads else compile_to_llvm
+    return compile_to_library if can_load() else compile_to_llvm
 
 
 def compile_to_library(target: Target, name: str, func: PrimFunc) -> bytes:
     module = target.build({name: func})
-    if shutil.which(_LINKER):
-        with contextlib.suppress(LinkError):
-            return link([_LINKER], "code.o", object_code(module))
+    with contextlib.suppress(CompileError):
+        return link([_LINKER], "code.o", object_code(module))
     return _llvm_of(module)
 
 
@@ -45,14 +42,8 @@ def compile_to_llvm(target: Target, name: str, func: PrimFunc) -> bytes:
 
 def load_code(code: bytes, name: str) -> Any:
     """The module, with its function `name` ready to be called."""
-    is_library = code.startswith(_ELF)
-    if not is_library:
-        _require_symbols(code)
     try:
-        with tempfile.NamedTemporaryFile(suffix=".so" if is_library else ".ll") as file:
-            file.write(code)
-            file.flush()
-            module = tvm_ffi.load_module(file.name, keep_module_alive=False)
+        module = SharedObject(code).tvm_module() if code.startswith(_ELF) else _load_llvm(code)
         module[name]  # of LLVM IR, the first look-up makes the machine code
     except Exception as error:
         if missing := re.search(r"undefined symbol: ([\w.$]+)", str(error)):
@@ -63,6 +54,14 @@ def load_code(code: bytes, name: str) -> Any:
 
 def _llvm_of(module: Any) -> bytes:
     return str(module.inspect_source("ll")).encode()
+
+
+def _load_llvm(code: bytes) -> Any:
+    _require_symbols(code)
+    with tempfile.NamedTemporaryFile(suffix=".ll") as file:
+        file.write(code)
+        file.flush()
+        return tvm_ffi.load_module(file.name, keep_module_alive=False)
 
 
 def _require_symbols(code: bytes) -> None:

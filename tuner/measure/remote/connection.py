@@ -7,7 +7,7 @@ from search_spaces.cpu.hardware import ARCHITECTURES, host_architecture
 from tuner.errors import InputError
 from tuner.measure.remote.hardware import Hardware, describe
 from tuner.measure.remote.harness import Harness
-from tuner.measure.remote.linking import Linker
+from tuner.measure.remote.linker import Linker
 from tuner.measure.remote.session import RemoteError, Session
 from tuner.system.compiler import find_compiler
 

@@ -18,6 +18,7 @@ def machine(request, tmp_path, monkeypatch):
         (tmp_path / "cc").write_text("#!/bin/sh\nexit 1\n")
         (tmp_path / "cc").chmod(0o755)
     if request.param == "a noexec folder":
+        monkeypatch.delattr(os, "memfd_create", raising=False)
         monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_NOEXEC))
     elif request.param != "a compiler":
         monkeypatch.setenv("PATH", str(tmp_path))
@@ -47,7 +48,7 @@ def test_a_missing_function_is_named(machine):
 
 def test_a_library_leaves_memory_with_its_module():
     def mapped():
-        return Path("/proc/self/maps").read_text().count(".so (deleted)")
+        return Path("/proc/self/maps").read_text().count(" (deleted)")
 
     before = mapped()
     module = local_code.load_code(compiled("cbrtf"), "kernel")

@@ -8,7 +8,8 @@ from pathlib import Path
 from search_spaces.ir import PrimFunc
 from search_spaces.target import Target
 from tuner.errors import InputError
-from tuner.measure.linking import LinkError, link, object_code
+from tuner.measure.object_code import link, object_code
+from tuner.system.compiler import CompileError
 
 _ELF_OBJECT = b"\1\0"
 
@@ -36,7 +37,7 @@ class Linker:
     def _build(self, name: str, content: bytes, *options: str) -> bytes:
         try:
             return link(self.command, name, content, *options)
-        except LinkError as reason:
+        except CompileError as reason:
             raise InputError(
                 f"{self.command[0]} cannot build a library for the device ({reason}); "
                 "install its C library's headers, or name another compiler with --cc"
