@@ -17,11 +17,11 @@ __all__ = ["ApplySchedules", "Lookup", "Offload", "Report", "legalize_with"]
 
 # Each is imported on first use, so that a hand-written kernel needs no database or search space.
 _HOMES = {
-    "ApplySchedules": "applying",
-    "Lookup": "report",
-    "Offload": "offloading",
-    "Report": "report",
-    "legalize_with": "legalizing",
+    "ApplySchedules": "tuner.relax.applying",
+    "Lookup": "tuner.schedules.lookups",
+    "Offload": "tuner.relax.offloading",
+    "Report": "tuner.schedules.lookups",
+    "legalize_with": "tuner.relax.legalizing",
 }
 
 keep_error_classes(DatabaseError, InputError, ScheduleError, TunerError)
@@ -30,7 +30,7 @@ keep_error_classes(DatabaseError, InputError, ScheduleError, TunerError)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return pkgutil.resolve_name(f"{__name__}.{_HOMES[name]}:{name}")
+    return pkgutil.resolve_name(f"{_HOMES[name]}:{name}")
 
 
 def __dir__() -> list[str]:
