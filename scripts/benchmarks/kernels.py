@@ -5,16 +5,19 @@ import statistics
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from benchmarks import contestants
-from benchmarks.contest import Lane, open_lanes, print_table, threads_title
-from benchmarks.layer import DIRECT, Layer, layers_of
+from benchmarks import implementations
+from benchmarks.interleaved import TimedProcess, open_processes, print_table, threads_title
+from benchmarks.layer import DIRECT, BenchmarkLayer, layers_of
 from benchmarks.suites import SUITES
 from benchmarks.tuning import Tuned, common_options, tune
 from tuner.display.figures import figure, short_time
 from tuner.report.peak import peak_loop
 from tuner.schedules.targets import open_target
 
-PEERS = {"onnxruntime": contestants.onnxruntime_kernel, "PyTorch": contestants.pytorch_kernel}
+PEERS = {
+    "onnxruntime": implementations.onnxruntime_kernel,
+    "PyTorch": implementations.pytorch_kernel,
+}
 OURS, WINOGRAD, PEAK = "ours", "with Winograd", "peak"
 #: From this many operations, a layer counts as large.
 LARGE = 200_000_000
@@ -33,27 +36,30 @@ def main(argv: Sequence[str]) -> None:
     }
     peers = [name for name in PEERS if name != "PyTorch" or importlib.util.find_spec("torch")]
     for threads in options.threads:
-        with open_lanes([OURS, WINOGRAD, PEAK, *peers]) as lanes:
+        with open_processes([OURS, WINOGRAD, PEAK, *peers]) as processes:
             times = {
-                name: _race(lanes, layer, tuned[threads, name], threads)
+                name: _compare(processes, layer, tuned[threads, name], threads)
                 for name, layer in layers.items()
             }
         _print_layers(times, threads, peers)
         _print_summary(times, layers, threads, peers)
 
 
-def _race(
-    lanes: Mapping[str, Lane], layer: Layer, tuned: Mapping[str, Tuned], threads: int
+def _compare(
+    processes: Mapping[str, TimedProcess],
+    layer: BenchmarkLayer,
+    tuned: Mapping[str, Tuned],
+    threads: int,
 ) -> dict[str, float]:
     """The peak's time is what the layer's operations would take at its rate."""
     setups = {side: layer.ours(each.library) for side, each in tuned.items()} | {
         name: partial(peer, layer.spec, layer.inputs, layer.constants, threads)
         for name, peer in PEERS.items()
-        if name in lanes and (name == "onnxruntime" or layer.spec.dtype == "float32")
+        if name in processes and (name == "onnxruntime" or layer.spec.dtype == "float32")
     }
     if loop := peak_loop(open_target("host", threads), layer.spec.dtype):
-        setups[PEAK] = partial(contestants.peak, layer.spec.dtype, threads)
-    times = layer.race(lanes, setups)
+        setups[PEAK] = partial(implementations.peak, layer.spec.dtype, threads)
+    times = layer.time_interleaved(processes, setups)
     return times | ({PEAK: times[PEAK] * layer.operations / loop[1]} if loop else {})
 
 
@@ -84,7 +90,7 @@ def _print_layers(times: Mapping[str, Mapping[str, float]], threads: int, peers:
 
 def _print_summary(
     times: Mapping[str, Mapping[str, float]],
-    layers: Mapping[str, Layer],
+    layers: Mapping[str, BenchmarkLayer],
     threads: int,
     peers: list[str],
 ) -> None:

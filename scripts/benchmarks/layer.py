@@ -1,4 +1,4 @@
-"""One op spec with random arrays, and races between its implementations."""
+"""One op spec with random arrays, on which implementations are timed and compared."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -6,15 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import contestants
-from benchmarks.contest import Lane, Setup, race
+from benchmarks import implementations
+from benchmarks.interleaved import Setup, TimedProcess, time_interleaved
 from tuner.workloads.loading import load_workload
 from tuner.workloads.specs import Conv2dSpec, parse_spec
 
 DIRECT = ("--no-winograd",)
 
 
-class Layer:
+class BenchmarkLayer:
+    """An op spec of the benchmark, with the arrays that every implementation is given."""
+
     def __init__(self, text: str) -> None:
         self.text, self.spec = text, parse_spec(text)
         workload = load_workload(text, {})
@@ -41,11 +43,13 @@ class Layer:
         )
 
     def ours(self, library: Path) -> Setup:
-        return partial(contestants.ours, library, self.inputs, self.constants)
+        return partial(implementations.ours, library, self.inputs, self.constants)
 
-    def race(self, lanes: Mapping[str, Lane], setups: Mapping[str, Setup]) -> dict[str, float]:
+    def time_interleaved(
+        self, processes: Mapping[str, TimedProcess], setups: Mapping[str, Setup]
+    ) -> dict[str, float]:
         """Each side's seconds per call. Whatever the sides return must agree with the first."""
-        times, results = race(lanes, setups)
+        times, results = time_interleaved(processes, setups)
         first = np.squeeze(next(iter(results.values())))
         for name, result in results.items():
             if result is not None:
@@ -53,13 +57,15 @@ class Layer:
         return times
 
 
-def layers_of(suite: Mapping[str, str], words: Sequence[str]) -> dict[str, Layer]:
-    """Those whose names contain one of the words."""
-    return {name: Layer(text) for name, text in suite.items() if any(w in name for w in words)}
+def layers_of(suite: Mapping[str, str], words: Sequence[str]) -> dict[str, BenchmarkLayer]:
+    """Returns the layers of the suite whose names contain one of the words."""
+    return {
+        name: BenchmarkLayer(text) for name, text in suite.items() if any(w in name for w in words)
+    }
 
 
 def _check_agreement(what: str, theirs: np.ndarray, ours: np.ndarray) -> None:
     tolerance = 1e-4 * np.abs(ours).max() if ours.dtype == np.float32 else 0
     if theirs.dtype == np.uint8:
-        ours, tolerance = np.clip(ours / contestants.RESULT_SCALE + 128, 0, 255), 1
+        ours, tolerance = np.clip(ours / implementations.RESULT_SCALE + 128, 0, 255), 1
     np.testing.assert_allclose(theirs, ours, rtol=0, atol=tolerance, err_msg=what)

@@ -1,15 +1,17 @@
 """Whole tuned models against the runtime that each came from."""
 
+import argparse
 import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import tuner
-from benchmarks import contestants
-from benchmarks.contest import open_lanes, print_table, race
+from benchmarks import implementations
+from benchmarks.interleaved import open_processes, print_table, time_interleaved
 from benchmarks.resnet import write_resnet18
 from benchmarks.tuning import common_options, tune
 from tuner.display.figures import figure, short_time
@@ -24,49 +26,67 @@ MODELS = {
     "mobilenet_v2_int8.tflite": [],
 }
 RUNTIMES = {
-    ".onnx": ("onnxruntime", contestants.onnxruntime_model),
-    ".tflite": ("LiteRT with XNNPACK", contestants.litert_model),
+    ".onnx": ("onnxruntime", implementations.onnxruntime_model),
+    ".tflite": ("LiteRT with XNNPACK", implementations.litert_model),
 }
 
 
 def main(argv: Sequence[str]) -> None:
     parser = common_options("models", __doc__, time="10m")
-    parser.add_argument("--models", type=Path, help="a folder with minilm.onnx")
+    add_folder_option(parser)
     options = parser.parse_args(argv)
-    folders = [options.models, Path(os.environ.get("TUNER_TEST_DATA", "../shared")) / "models"]
-    folders.append(options.cache)
-    write_resnet18(options.cache / "resnet18.onnx")
-    paths = []
-    for name in (name for name in MODELS if any(word in name for word in options.only)):
-        found = [folder / name for folder in folders if folder and (folder / name).exists()]
-        paths += found[:1]
-        if not found:
-            print(f"{name} was not found, so it is left out.\n")
+    paths = find_models(options)
     libraries = {
         (path, threads): tune(str(path), threads, options, MODELS[path.name]).library
         for path in paths
         for threads in options.threads
     }
-    rows = [_race(path, library, threads) for (path, threads), library in libraries.items()]
+    rows = [_compare(path, library, threads) for (path, threads), library in libraries.items()]
     titles = ["Model", "Threads", "Our time", "Runtime", "Its time", "Ratio", "Largest difference"]
     print_table(titles, rows)
 
 
-def _race(model: Path, library: Path, threads: int) -> list[str]:
+def add_folder_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--models", type=Path, help="a folder with minilm.onnx")
+
+
+def find_models(options: argparse.Namespace) -> list[Path]:
+    """Returns the files of the chosen models, and says which of them are missing."""
+    folders = [options.models, Path(os.environ.get("TUNER_TEST_DATA", "../shared")) / "models"]
+    folders.append(options.cache)
+    paths = []
+    for name in (name for name in MODELS if any(word in name for word in options.only)):
+        if name == "resnet18.onnx":
+            write_resnet18(options.cache / name)
+        found = [folder / name for folder in folders if folder and (folder / name).exists()]
+        paths += [path.absolute() for path in found[:1]]
+        if not found:
+            print(f"{name} was not found, so it is left out.\n")
+    return paths
+
+
+def random_inputs(library: Path) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)
-    inputs = {
-        each.name: _random(each.shape, each.dtype, rng) for each in tuner.load(library).inputs
-    }
+    return {each.name: _random(each.shape, each.dtype, rng) for each in tuner.load(library).inputs}
+
+
+def largest_difference(first: Any, second: Any) -> float:
+    """Compares the results of two calls, each of which is an array or a sequence of arrays."""
+    arrays = (each if isinstance(each, tuple | list) else [each] for each in (first, second))
+    pairs = zip(*arrays, strict=True)
+    return max(np.abs(one.astype("float64") - other).max() for one, other in pairs)
+
+
+def _compare(model: Path, library: Path, threads: int) -> list[str]:
+    inputs = random_inputs(library)
     runtime, peer = RUNTIMES[model.suffix]
     setups = {
-        "ours": partial(contestants.ours, library, inputs, {}),
+        "ours": partial(implementations.ours, library, inputs, {}),
         runtime: partial(peer, model, inputs, threads),
     }
-    with open_lanes(list(setups)) as lanes:
-        times, results = race(lanes, setups)
-    ours = results["ours"] if isinstance(results["ours"], tuple) else [results["ours"]]
-    pairs = zip(ours, results[runtime], strict=True)
-    difference = max(np.abs(one.astype("float64") - other).max() for one, other in pairs)
+    with open_processes(list(setups)) as processes:
+        times, results = time_interleaved(processes, setups)
+    difference = largest_difference(results["ours"], results[runtime])
     return [
         model.name,
         str(threads),

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 import tuner
-from benchmarks.contest import print_table
+from benchmarks.interleaved import print_table
 from benchmarks.suites import CORE
 from benchmarks.tuning import COMMAND, run
 

@@ -19,15 +19,16 @@ from tuner.tuning.drift import paired_ratio
 SPACE = SpaceChoice("contraction")
 # Beyond this cost the machine's drift decides nothing.
 _FAR_BEHIND = 1.6
-# How many of the leaders are timed again, and how often. Eight are timed together.
+# How many of the best points are timed again, and how often. Eight are timed together.
 _CONFIRMATIONS = ((24, 1), (16, 3), (8, 7))
 _SECONDS_TO_CONFIRM = 0.15
 
 
 class Readings:
-    """A cost is a ratio to the time of the space's first point, which is timed in turns with it.
+    """The stored measurements of one space's points, which every search strategy shares.
 
-    Searches are told `told`, which is as noisy as a real trial. They are judged by `cost`.
+    A cost is a ratio to the time of the space's first point, and the two are timed alternately. A
+    search is given `told`, which is as noisy as a real trial, and is scored by `cost`.
     """
 
     def __init__(self, measurer: Measurer, task: Task, first: Params, path: Path) -> None:
@@ -35,11 +36,11 @@ class Readings:
         stored = json.loads(path.read_text()) if path.exists() else [{}, {}]
         self._told: dict[str, float | None] = stored[0]
         self._confirmed: dict[str, list[float]] = stored[1]
-        self._yardstick: Candidate | None = None
+        self._baseline: Candidate | None = None
         self._unit = math.inf
         self.measured = 0
 
-    def play(self, search: SpaceSearch, trials: int) -> list[Params]:
+    def run(self, search: SpaceSearch, trials: int) -> list[Params]:
         """The points that a search tries, in batches as in a real run."""
         tried: list[Params] = []
         while len(tried) < trials and not search.exhausted:
@@ -54,8 +55,8 @@ class Readings:
             tried += batch
         return tried
 
-    def confirm_leaders(self) -> None:
-        """The least of many noisy readings is a lucky one, so the leaders are timed at length."""
+    def rebenchmark_best(self) -> None:
+        """Times the best points at length, since the least of many noisy readings is lucky."""
         while due := self._due()[:8]:
             costs = self._measure(list(map(json.loads, due)), _SECONDS_TO_CONFIRM * len(due))
             for key, cost in costs.items():
@@ -87,10 +88,10 @@ class Readings:
 
     def _measure(self, points: Sequence[Params], seconds: float) -> dict[str, float | None]:
         measurer, task = self._measurer, self._task
-        if self._yardstick is None:
+        if self._baseline is None:
             (outcome,) = measurer.measure(task, [Point(SPACE, self._first)])
-            self._yardstick, self._unit = outcome.candidate, statistics.median(outcome.timings)
-        yardstick, unit = self._yardstick, self._unit
+            self._baseline, self._unit = outcome.candidate, statistics.median(outcome.timings)
+        baseline, unit = self._baseline, self._unit
         costs: dict[str, float | None] = dict.fromkeys(map(_key, points))
         near = {}
         for outcome in measurer.measure(task, [Point(SPACE, each) for each in points], best=unit):
@@ -100,7 +101,7 @@ class Readings:
                 if seconds or costs[key] < _FAR_BEHIND:
                     near[key] = outcome.candidate
         if near:
-            first, *others = measurer.compare(task, [yardstick, *near.values()], seconds=seconds)
+            first, *others = measurer.compare(task, [baseline, *near.values()], seconds=seconds)
             self._unit = statistics.median(first.timings)
             for key, each in zip(near, others, strict=True):
                 costs[key] = paired_ratio(each.timings, first.timings) if each.timings else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchmarks.contest import open_lanes, print_table, threads_title
+from benchmarks.interleaved import open_processes, print_table, threads_title
 from benchmarks.layer import DIRECT, layers_of
 from benchmarks.suites import COMPARED
 from benchmarks.tuning import common_options, tune
@@ -25,12 +25,14 @@ def main(argv: Sequence[str]) -> None:
             for name, layer in layers.items()
         }
         rows = []
-        with open_lanes([*seeds, *copies]) as lanes:
+        with open_processes([*seeds, *copies]) as processes:
             for name, layer in layers.items():
                 # Copies of one library show how much of the spread is the measurement's own.
                 sides = dict(zip(seeds, libraries[name], strict=True))
                 sides |= dict.fromkeys(copies, libraries[name][0])
-                times = layer.race(lanes, {side: layer.ours(path) for side, path in sides.items()})
+                times = layer.time_interleaved(
+                    processes, {side: layer.ours(path) for side, path in sides.items()}
+                )
                 groups = [[times[side] for side in group] for group in (seeds, copies)]
                 spreads = [f"{max(each) / min(each) - 1:.1%}" for each in groups]
                 rows.append([name, short_time(min(groups[0])), *spreads])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tuner
-from benchmarks.contest import print_table
+from benchmarks.interleaved import print_table
 from benchmarks.suites import CORE
 from benchmarks.tuning import COMMAND, run
 

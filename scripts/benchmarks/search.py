@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from functools import partial
 
 import search_spaces
-from benchmarks.contest import print_table, threads_title
-from benchmarks.layer import Layer, layers_of
+from benchmarks.interleaved import print_table, threads_title
+from benchmarks.layer import BenchmarkLayer, layers_of
 from benchmarks.readings import SPACE, Readings
 from benchmarks.suites import COMPARED
 from benchmarks.tuning import selection_options, stem_of
@@ -50,9 +50,9 @@ def main(argv: Sequence[str]) -> None:
             rows = {name: _Row(layer, measurer, options) for name, layer in layers.items()}
             for row in rows.values():
                 for name, sampler in STRATEGIES.items():
-                    row.play(name, sampler)
+                    row.run(name, sampler)
             for row in rows.values():
-                row.play(EXPERIENCED, GuidedSampler, [r for r in rows.values() if r is not row])
+                row.run(EXPERIENCED, GuidedSampler, [r for r in rows.values() if r is not row])
             cells = [[name, *row.cells()] for name, row in rows.items()]
         titles = ["First point is behind by", *STRATEGIES, EXPERIENCED]
         print_table([threads_title(threads), *titles], cells)
@@ -61,7 +61,9 @@ def main(argv: Sequence[str]) -> None:
 class _Row:
     """One layer, and the points that each strategy tried with each seed."""
 
-    def __init__(self, layer: Layer, measurer: Measurer, options: argparse.Namespace) -> None:
+    def __init__(
+        self, layer: BenchmarkLayer, measurer: Measurer, options: argparse.Namespace
+    ) -> None:
         self._text, self._trials, self._seeds = layer.text, options.trials, range(options.seeds)
         self._space = SPACE.open(layer.task, measurer.target)
         self._first = SpaceSearch(self._space, SAMPLERS["random"], 0).propose()
@@ -70,7 +72,7 @@ class _Row:
         self._readings = Readings(measurer, layer.task, self._first, path)
         self._tried: dict[str, list[list[Params]]] = {}
 
-    def play(self, name: str, sampler: SamplerFactory, others: Sequence["_Row"] = ()) -> None:
+    def run(self, name: str, sampler: SamplerFactory, others: Sequence["_Row"] = ()) -> None:
         """It knows one guided run of each of the `others`, as if they were in the database."""
         print(f"{name}: {self._text}", file=sys.stderr, flush=True)
         self._tried[name] = []
@@ -78,7 +80,7 @@ class _Row:
             samples = [other.samples(seed) for other in others]
             transfer = TransferModel(lambda _, samples=samples: samples, seed)
             search = SpaceSearch(self._space, sampler, seed, transfer=transfer)
-            self._tried[name].append(self._readings.play(search, self._trials))
+            self._tried[name].append(self._readings.run(search, self._trials))
 
     def samples(self, seed: int) -> list[Sample]:
         told = [(point, self._readings.told(point)) for point in self._tried["guided"][seed]]
@@ -86,7 +88,7 @@ class _Row:
 
     def cells(self) -> list[str]:
         readings = self._readings
-        readings.confirm_leaders()
+        readings.rebenchmark_best()
         print(f"{self._text}: {len(readings)} points, {readings.measured} new", file=sys.stderr)
         best = readings.best
         cells = [f"{readings.cost(self._first) / best - 1:.1%}"]

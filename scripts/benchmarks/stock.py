@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import contestants
-from benchmarks.contest import open_lanes, print_table, threads_title
-from benchmarks.layer import DIRECT, Layer, layers_of
+from benchmarks import implementations
+from benchmarks.interleaved import open_processes, print_table, threads_title
+from benchmarks.layer import DIRECT, BenchmarkLayer, layers_of
 from benchmarks.stock_tuning import tune_stock
 from benchmarks.suites import COMPARED
 from benchmarks.tuning import Tuned, common_options, tune
@@ -38,8 +38,11 @@ class Curve:
         return cls(list(moments), [each * final / best[-1] for each in best])
 
 
-class Duel(NamedTuple):
-    """`reached` is when the shortest run of ours ended whose export beats stock's kernel."""
+class StockComparison(NamedTuple):
+    """Our tuning of one layer beside stock MetaSchedule's.
+
+    `reached` is the duration of our shortest run whose export beats stock's kernel.
+    """
 
     ours: Curve
     stock: Curve
@@ -57,37 +60,45 @@ def main(argv: Sequence[str]) -> None:
             name: tune_stock(layer.text, threads, options.trials, options.cache)
             for name, layer in layers.items()
         }
-        duels = {
-            name: _duel(layer, *stock[name], threads, options) for name, layer in layers.items()
+        comparisons = {
+            name: _compare(layer, *stock[name], threads, options) for name, layer in layers.items()
         }
-        _print(duels, threads)
+        _print(comparisons, threads)
         if options.plot:
-            _plot(duels, options.plot)
+            _plot(comparisons, options.plot)
 
 
-def _duel(
-    layer: Layer, library: Path, history: History, threads: int, options: argparse.Namespace
-) -> Duel:
-    theirs = partial(contestants.relax_library, library, layer.inputs, threads)
+def _compare(
+    layer: BenchmarkLayer,
+    library: Path,
+    history: History,
+    threads: int,
+    options: argparse.Namespace,
+) -> StockComparison:
+    theirs = partial(implementations.relax_library, library, layer.inputs, threads)
 
-    def race(tuned: Tuned) -> dict[str, float]:
-        with open_lanes([OURS, STOCK]) as lanes:
-            return layer.race(lanes, {OURS: layer.ours(tuned.library), STOCK: theirs})
+    def time_both(tuned: Tuned) -> dict[str, float]:
+        with open_processes([OURS, STOCK]) as processes:
+            return layer.time_interleaved(
+                processes, {OURS: layer.ours(tuned.library), STOCK: theirs}
+            )
 
     reached = None
     for trials in SHORT_RUNS:
         short = tune(layer.text, threads, options, DIRECT, trials=trials)
-        if (times := race(short))[OURS] <= times[STOCK]:
+        if (times := time_both(short))[OURS] <= times[STOCK]:
             reached = short.history()[-1][0]
             break
     full = tune(layer.text, threads, options, DIRECT)
-    times = race(full)
-    return Duel(Curve.of(full.history(), times[OURS]), Curve.of(history, times[STOCK]), reached)
+    times = time_both(full)
+    return StockComparison(
+        Curve.of(full.history(), times[OURS]), Curve.of(history, times[STOCK]), reached
+    )
 
 
-def _print(duels: Mapping[str, Duel], threads: int) -> None:
+def _print(comparisons: Mapping[str, StockComparison], threads: int) -> None:
     rows, sooner, faster = [], [], []
-    for name, (ours, stock, reached) in duels.items():
+    for name, (ours, stock, reached) in comparisons.items():
         sooner += [stock.moments[-1] / reached] if reached else []
         faster.append(stock.best[-1] / ours.best[-1])
         found = stock.moments[stock.best.index(stock.best[-1])]
@@ -103,7 +114,7 @@ def _print(duels: Mapping[str, Duel], threads: int) -> None:
             ]
         )
     means = [
-        figure(statistics.geometric_mean(each), "x") if len(each) == len(duels) else ""
+        figure(statistics.geometric_mean(each), "x") if len(each) == len(comparisons) else ""
         for each in (sooner, faster)
     ]
     rows.append(["Geometric mean", "", "", means[0], "", "", means[1]])
@@ -111,15 +122,15 @@ def _print(duels: Mapping[str, Duel], threads: int) -> None:
     print_table([threads_title(threads), *titles, "Ours", "Faster"], rows)
 
 
-def _plot(duels: Mapping[str, Duel], path: Path) -> None:
+def _plot(comparisons: Mapping[str, StockComparison], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import ScalarFormatter
 
-    columns = min(len(duels), 3)
-    rows = -(-len(duels) // columns)
+    columns = min(len(comparisons), 3)
+    rows = -(-len(comparisons) // columns)
     picture = Figure(figsize=(3.4 * columns, 2.5 * rows + 0.5), layout="constrained")
-    for place, (name, duel) in enumerate(duels.items(), 1):
-        sides = {OURS: duel.ours, STOCK: duel.stock}
+    for place, (name, comparison) in enumerate(comparisons.items(), 1):
+        sides = {OURS: comparison.ours, STOCK: comparison.stock}
         axes = picture.add_subplot(rows, columns, place, xscale="log")
         for side, curve in sides.items():
             milliseconds = [1e3 * each for each in curve.best]

@@ -18,7 +18,7 @@ from tvm import relax
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from benchmarks.layer import Layer
+from benchmarks.layer import BenchmarkLayer
 from benchmarks.stock_imports import import_cpu_intrinsics_only
 from benchmarks.tuning import stem_of
 from search_spaces import ir
@@ -43,6 +43,8 @@ def tune_stock(text: str, threads: int, trials: int, cache: Path) -> tuple[Path,
 
 @derived_object
 class _History(ms.measure_callback.PyMeasureCallback):
+    """A MetaSchedule callback that records when each trial ended and how fast it ran."""
+
     def __init__(self, trials: list[list[float]]) -> None:
         self._trials, self._started = trials, time.monotonic()
 
@@ -61,7 +63,7 @@ def _tune(text: str, threads: int, trials: int, library: Path, log: Path) -> Non
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     os.dup2(os.open(log.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
     import_cpu_intrinsics_only()
-    module, target = _module(Layer(text)), open_target("host", threads).tvm_target
+    module, target = _module(BenchmarkLayer(text)), open_target("host", threads).tvm_target
     with tempfile.TemporaryDirectory() as folder:
         database = ms.tune_tir(
             _kernel(module),
@@ -90,7 +92,7 @@ def _kernel(module: Any) -> Any:
     return func
 
 
-def _module(layer: Layer) -> Any:
+def _module(layer: BenchmarkLayer) -> Any:
     func, builder = layer.task.original, relax.BlockBuilder()
     inputs = [
         relax.Var(n, relax.TensorType(a.shape, str(a.dtype))) for n, a in layer.inputs.items()

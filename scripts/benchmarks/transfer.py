@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchmarks.contest import open_lanes, print_table, threads_title
+from benchmarks.interleaved import open_processes, print_table, threads_title
 from benchmarks.layer import DIRECT, layers_of
 from benchmarks.suites import COMPARED, SUITES
 from benchmarks.tuning import common_options, tune
@@ -25,10 +25,10 @@ def main(argv: Sequence[str]) -> None:
                 for side, dbs in ((warm, others), (cold, []))
             }
         rows = []
-        with open_lanes([full, warm, cold]) as lanes:
+        with open_processes([full, warm, cold]) as processes:
             for name, layer in layers.items():
                 setups = {side: layer.ours(each.library) for side, each in sides[name].items()}
-                times = layer.race(lanes, setups)
+                times = layer.time_interleaved(processes, setups)
                 best = min(times.values())
                 behind = [f"{seconds / best - 1:.1%}" for seconds in times.values()]
                 rows.append([name, short_time(best), *behind])

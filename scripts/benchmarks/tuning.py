@@ -3,6 +3,8 @@
 import argparse
 import functools
 import hashlib
+import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,6 +15,7 @@ from types import ModuleType
 
 import search_spaces
 import tuner
+from benchmarks.revision import Revision
 from tuner.schedules.targets import target_key
 
 COMMAND = (sys.executable, "-c", "from tuner.cli.main import main; main()")
@@ -20,7 +23,7 @@ COMMAND = (sys.executable, "-c", "from tuner.cli.main import main; main()")
 
 @dataclass(frozen=True)
 class Tuned:
-    """The files of one step, which share a stem."""
+    """The database, library and start time of one tuning, as files that share a stem."""
 
     stem: Path
 
@@ -35,6 +38,10 @@ class Tuned:
     @property
     def start_file(self) -> Path:
         return self.stem.with_suffix(".started")
+
+    def remove_database(self) -> None:
+        for file in self.stem.parent.glob(f"{self.database.name}*"):
+            file.unlink()
 
     def history(self) -> list[tuple[float, float]]:
         """For each valid trial, the seconds since the command started and those of one call."""
@@ -65,15 +72,16 @@ def selection_options(
 
 
 def stem_of(step: str, cache: Path, sources: Sequence[ModuleType] = (tuner, search_spaces)) -> Path:
-    """A step is another on another CPU, and after any change to these packages."""
+    """Names a step's files. The name changes with the CPU and with any file of `sources`."""
     cache.mkdir(parents=True, exist_ok=True)
     text = " ".join([step, target_key("host"), *map(_digest, sources)])
-    return cache / hashlib.sha256(text.encode()).hexdigest()[:12]
+    return cache.absolute() / hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 @functools.cache
 def _digest(package: ModuleType) -> str:
-    files = sorted(Path(package.__file__).parent.rglob("*.py"))
+    paths = sorted(Path(package.__file__).parent.rglob("*"))
+    files = [path for path in paths if path.is_file() and "__pycache__" not in path.parts]
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
@@ -86,28 +94,52 @@ def tune(
     seed: int = 0,
     trials: int | None = None,
     knowing: Sequence[Tuned] = (),
+    revision: Revision | None = None,
 ) -> Tuned:
-    """In a database of its own, which starts with nothing but the trials of `knowing`."""
+    """Tunes and exports with the working tree, or with `revision`.
+
+    The step has a database of its own, which starts with nothing but the trials of `knowing`.
+    """
     budget = ["--time", options.time] if trials is None else ["--trials", str(trials)]
     step = " ".join([workload, "--threads", str(threads), *flags, *budget, "--seed", str(seed)])
-    tuned = Tuned(stem_of(" ".join([step, *(each.stem.name for each in knowing)]), options.cache))
+    if revision:
+        step += f" at {revision.commit}"
+    key = " ".join([step, *(each.stem.name for each in knowing)])
+    tuned = Tuned(stem_of(key, options.cache, ()) if revision else stem_of(key, options.cache))
     if not tuned.library.exists():
         # An interrupted step starts again, or it would get more time than the others.
-        for leftover in options.cache.glob(f"{tuned.database.name}*"):
-            leftover.unlink()
+        tuned.remove_database()
         for each in knowing:
             with tuner.open_database(tuned.database, create=True) as database:
                 database.merge(each.database)
         shared = [workload, "--threads", str(threads), "--db", str(tuned.database), *flags]
         print(f"tuning {step}", file=sys.stderr, flush=True)
         tuned.start_file.write_text(datetime.now(UTC).isoformat())
-        run("tune", *shared, *budget, "--seed", str(seed))
-        run("export", *shared, "-o", str(tuned.library))
+        run("tune", *shared, *budget, "--seed", str(seed), revision=revision)
+        run("export", *shared, "-o", str(tuned.library), revision=revision)
     return tuned
 
 
-def run(*arguments: str) -> str:
-    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
+def export_again(tuned: Tuned, workload: str, threads: int, flags: Sequence[str]) -> Tuned:
+    """Exports with the working tree, from a copy of the database, since it may migrate it."""
+    again = Tuned(stem_of(f"export {tuned.stem.name}", tuned.stem.parent))
+    if not again.library.exists():
+        again.remove_database()
+        for file in tuned.stem.parent.glob(f"{tuned.database.name}*"):
+            shutil.copyfile(file, again.stem.with_suffix(file.suffix))
+        print(f"exporting {workload} --threads {threads}", file=sys.stderr, flush=True)
+        shared = [workload, "--threads", str(threads), "--db", str(again.database), *flags]
+        run("export", *shared, "-o", str(again.library))
+    return again
+
+
+def run(*arguments: str, revision: Revision | None = None) -> str:
+    """Runs the command of the working tree, or that of `revision`, which needs absolute paths."""
+    # Python looks in the current folder first, and the command's own subprocesses may do so too.
+    folder = revision.folder if revision else None
+    env = os.environ | ({"PYTHONPATH": str(folder)} if folder else {})
+    command = [*COMMAND, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=env)
     if done.returncode:
         sys.exit(f"tuner {' '.join(arguments)} failed:\n{done.stderr[-2000:]}")
     return done.stdout

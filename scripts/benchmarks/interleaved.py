@@ -21,8 +21,8 @@ _WARM_UP_SECONDS = 0.01
 _ROUND_SECONDS = 0.03
 
 
-class Lane:
-    """A process that is running only while it is asked something."""
+class TimedProcess:
+    """A subprocess that holds one implementation, and is stopped while others are timed."""
 
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
@@ -32,7 +32,7 @@ class Lane:
         theirs.close()
 
     def ask(self, setup: Setup | None) -> Any:
-        """With a setup, the result of one call. Without, the seconds per call of one round."""
+        """Loads `setup` and returns one call's result, or with None times one round of calls."""
         os.kill(self.process.pid, signal.SIGCONT)
         self._pipe.send(setup)
         answer = self._pipe.recv()
@@ -41,26 +41,26 @@ class Lane:
 
 
 @contextlib.contextmanager
-def open_lanes(names: Sequence[str]) -> Iterator[dict[str, Lane]]:
-    lanes = {name: Lane() for name in names}
+def open_processes(names: Sequence[str]) -> Iterator[dict[str, TimedProcess]]:
+    processes = {name: TimedProcess() for name in names}
     try:
-        yield lanes
+        yield processes
     finally:
-        for lane in lanes.values():
-            lane.process.kill()
+        for each in processes.values():
+            each.process.kill()
 
 
-def race(
-    lanes: Mapping[str, Lane], setups: Mapping[str, Setup]
+def time_interleaved(
+    processes: Mapping[str, TimedProcess], setups: Mapping[str, Setup]
 ) -> tuple[dict[str, float], dict[str, Any]]:
-    """Each one's median seconds per call, and what each computed."""
-    results = {name: lanes[name].ask(setup) for name, setup in setups.items()}
+    """Returns each implementation's median seconds per call, and what each computed."""
+    results = {name: processes[name].ask(setup) for name, setup in setups.items()}
     rounds: dict[str, list[float]] = {name: [] for name in setups}
     order = list(setups)
     for _ in range(ROUNDS):
         order = order[1:] + order[:1]
         for name in order:
-            rounds[name].append(lanes[name].ask(None))
+            rounds[name].append(processes[name].ask(None))
     return {name: statistics.median(each) for name, each in rounds.items()}, results
 
 

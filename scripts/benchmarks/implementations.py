@@ -2,14 +2,17 @@
 
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tuner.workloads.specs import Conv2dSpec, MatmulSpec
+# `ours` may import another commit's tuner, so this module must not import the working tree's.
+if TYPE_CHECKING:
+    from tuner.workloads.specs import Conv2dSpec, MatmulSpec
 
 Arrays = Mapping[str, np.ndarray]
 Call = Callable[[], Any]
@@ -17,9 +20,14 @@ Call = Callable[[], Any]
 RESULT_SCALE = 4096.0
 
 
-def ours(library: Path, inputs: Arrays, constants: Arrays) -> Call:
+def ours(library: Path, inputs: Arrays, constants: Arrays, source: Path | None = None) -> Call:
+    """With `source`, the library is loaded by the tuner package in that folder."""
+    if source:
+        sys.path.insert(0, str(source))
     import tuner
 
+    if source and Path(tuner.__file__).parents[1] != source:
+        raise RuntimeError(f"this process has already imported {tuner.__file__}")
     function = tuner.load(library)
     function = function.bind(**constants) if constants else function
     return functools.partial(function, *inputs.values())
@@ -77,10 +85,12 @@ def litert_model(model: Path, inputs: Arrays, threads: int) -> Call:
 
 
 def onnxruntime_kernel(
-    spec: MatmulSpec | Conv2dSpec, inputs: Arrays, constants: Arrays, threads: int
+    spec: "MatmulSpec | Conv2dSpec", inputs: Arrays, constants: Arrays, threads: int
 ) -> Call:
     """In int8 it gets unsigned data, and QLinearConv for a convolution: its fastest forms."""
     from onnx import helper, numpy_helper
+
+    from tuner.workloads.specs import Conv2dSpec
 
     constants, attributes = dict(constants), {}
     if spec.dtype == "int8":
@@ -119,16 +129,20 @@ def onnxruntime_kernel(
 
 
 def pytorch_kernel(
-    spec: MatmulSpec | Conv2dSpec, inputs: Arrays, constants: Arrays, threads: int
+    spec: "MatmulSpec | Conv2dSpec", inputs: Arrays, constants: Arrays, threads: int
 ) -> Call:
     """Frozen for inference, which packs a convolution's weights for oneDNN. Float only."""
     import torch
     from torch.nn import functional
 
+    from tuner.workloads.specs import Conv2dSpec
+
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
 
-    class Layer(torch.nn.Module):
+    class TorchLayer(torch.nn.Module):
+        """The spec as a PyTorch module, with its constants as buffers."""
+
         def __init__(self) -> None:
             super().__init__()
             for name, array in constants.items():
@@ -145,5 +159,5 @@ def pytorch_kernel(
 
     tensors = tuple(torch.from_numpy(array) for array in inputs.values())
     with warnings.catch_warnings(action="ignore"):
-        layer = torch.jit.optimize_for_inference(torch.jit.trace(Layer().eval(), tensors))
+        layer = torch.jit.optimize_for_inference(torch.jit.trace(TorchLayer().eval(), tensors))
     return lambda: layer(*tensors).numpy()
