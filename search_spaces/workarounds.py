@@ -1,6 +1,10 @@
-"""Ways round faults of TVM's Python layer. Each has a test that notices when it can go."""
+"""Ways round faults and gaps of TVM's Python layer, and every use of its private names.
+
+Each has a test that notices when it can go.
+"""
 
 import traceback
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tvm
@@ -49,3 +53,58 @@ def keep_error_classes(*classes: type[Exception]) -> None:
     for each in classes:
         # Under its bare name, our ScheduleError would take the place of TVM's.
         tvm_ffi.register_error(f"{each.__module__}.{each.__name__}", each)
+
+
+def initialize_generator(generator: Any, context: Any) -> None:
+    """Prepares a SpaceGenerator that another one wraps. A TuneContext prepares only its own."""
+    generator._initialize_with_tune_context(context)
+
+
+def address_of(tvm_object: Any) -> int:
+    """A key for one of TVM's objects that, unlike the object, does not keep it alive.
+
+    TVM gives a new Python wrapper for each access, so `id` would not do.
+    """
+    return tvm_object.__chandle__()
+
+
+def view_as(tensor: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    """A tensor's memory under another shape and type, as NumPy cannot export bfloat16."""
+    return tensor._create_view(shape, dtype)
+
+
+def begin_dataflow_block(builder: Any) -> None:
+    """Opens a block in a mutator's builder. `builder.dataflow()` needs `builder.function()`."""
+    builder._begin_dataflow_block()
+
+
+def end_block(builder: Any) -> Any:
+    """Closes a Relax builder's open block and returns it, which no public method does."""
+    return builder._end_block()
+
+
+def onnx_operators() -> set[str]:
+    """The operators that TVM's ONNX frontend converts. It has no public list."""
+    from tvm.relax.frontend.onnx import onnx_frontend
+
+    return set(onnx_frontend._get_convert_map())
+
+
+def onnx_values(importer: Any) -> Mapping[str, Any]:
+    """The Relax expression of each ONNX tensor, by name, which the imported module forgets."""
+    return importer._nodes
+
+
+def add_onnx_operator(importer: Any, name: str, convert: Callable[[Any, Any], Any]) -> None:
+    """Has an ONNXGraphImporter call `convert(inputs, attributes)` for the nodes of this type.
+
+    The frontend has no way to register an operator. Its check for unknown ones is switched off
+    too, so the caller must refuse those first.
+    """
+    stock = importer._convert_operator
+
+    def convert_any(op_name: str, inputs: Any, attrs: Any, opset: int) -> Any:
+        return convert(inputs, attrs) if op_name == name else stock(op_name, inputs, attrs, opset)
+
+    importer._convert_operator = convert_any
+    importer._check_for_unsupported_ops = lambda graph: None

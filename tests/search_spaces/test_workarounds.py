@@ -2,11 +2,21 @@
 
 import inspect
 
+import ml_dtypes
+import numpy as np
 import pytest
 import tvm
+from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 
-from search_spaces.workarounds import keep_error_classes, tasks_being_tuned
+from search_spaces.workarounds import (
+    address_of,
+    keep_error_classes,
+    light_tune_context,
+    onnx_operators,
+    tasks_being_tuned,
+    view_as,
+)
 
 
 def test_a_tune_context_still_imports_every_intrinsic():
@@ -41,3 +51,33 @@ def test_tvm_keeps_its_own_error_of_the_same_name(task_of):
     keep_error_classes(type("ScheduleError", (Exception,), {}))
     with pytest.raises(tvm.s_tir.ScheduleError):
         tvm.s_tir.Schedule(task_of("add:m=2,n=2").func).get_sblock("missing")
+
+
+def test_bfloat16_still_crosses_only_as_bytes():
+    values = np.array([1.5, -2], ml_dtypes.bfloat16)
+    with pytest.raises((BufferError, TypeError)):
+        values.__dlpack__()
+    tensor = view_as(tvm.runtime.tensor(values.view(np.uint8)), (2,), "bfloat16")
+    assert tensor.numpy().tolist() == [1.5, -2]
+
+
+def test_a_dataflow_scope_still_needs_a_function_scope():
+    assert "self._bb._func._blocks" in inspect.getsource(type(relax.BlockBuilder().dataflow()))
+
+
+def test_a_generator_is_known_by_its_address_and_has_no_public_initializer(task_of):
+    context = light_tune_context(
+        task_of("add:m=2,n=2").func, tvm.target.Target({"kind": "llvm", "num-cores": 1})
+    )
+    first, second = context.space_generator, context.space_generator
+    assert address_of(first) == address_of(second) != address_of(context)
+    assert not hasattr(first, "initialize_with_tune_context")
+
+
+def test_the_onnx_frontend_still_has_no_public_hooks():
+    pytest.importorskip("onnx")
+    from tvm.relax.frontend.onnx import onnx_frontend
+
+    public = [name for name in vars(onnx_frontend.ONNXGraphImporter) if not name.startswith("_")]
+    assert public == ["current", "from_onnx"]
+    assert {"Conv", "MatMul"} < onnx_operators()

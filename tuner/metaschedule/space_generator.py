@@ -13,6 +13,7 @@ from search_spaces.errors import Rejected, ReplayError
 from search_spaces.space import Params, SearchSpace, schedule_point
 from search_spaces.traces import dump_trace
 from search_spaces.variants import DIRECT
+from search_spaces.workarounds import address_of, initialize_generator
 from tuner.errors import InputError
 from tuner.metaschedule.stock_target import StockTarget
 from tuner.schedules.spaces import SpaceOptions
@@ -26,10 +27,11 @@ _initialized: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDiction
 
 @derived_object
 class SpaceGenerator(ms.space_generator.PySpaceGenerator):
-    """A task that none of our spaces suits gets MetaSchedule's own sketches.
+    """A MetaSchedule SpaceGenerator whose design spaces are points of our search spaces.
 
-    `space` is as for `--space`. A stock strategy chooses among the `points` that the space's
-    estimate likes best, since our parameters are not sampling steps. Ours searches all of it.
+    A task that none of our spaces suits gets MetaSchedule's own sketches. `space` is as for
+    `--space`. A stock strategy chooses among the `points` that the space's estimate likes best,
+    since our parameters are not sampling steps. Ours searches all of it.
     """
 
     def __init__(self, space: str = "auto", *, points: int = 64) -> None:
@@ -53,8 +55,8 @@ class SpaceGenerator(ms.space_generator.PySpaceGenerator):
         self._sketcher = ms.space_generator.PostOrderApply(
             sch_rules=self.sch_rules, postprocs=self.postprocs, mutator_probs=self.mutator_probs
         )
-        self._sketcher._initialize_with_tune_context(context)
-        _initialized[context.space_generator.__chandle__()] = self
+        initialize_generator(self._sketcher, context)
+        _initialized[address_of(context.space_generator)] = self
 
     def generate_design_space(self, mod: Any) -> list[Any]:
         options = SpaceOptions.parse(self._option, self._target)
@@ -94,11 +96,11 @@ def stock_point(space: SearchSpace, point: Params, module: Any) -> Any:
 
 def hand_over(generator: Any) -> None:
     """Tells a generator, if it is ours, that the strategy will not use its points."""
-    if ours := _initialized.get(generator.__chandle__()):
+    if ours := _initialized.get(address_of(generator)):
         ours._wanted = 1
 
 
 def space_of(generator: Any) -> SearchSpace | None:
     """The space behind a generator's design spaces, if they are ours."""
-    ours = _initialized.get(generator.__chandle__())
+    ours = _initialized.get(address_of(generator))
     return ours and ours._space

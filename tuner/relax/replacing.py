@@ -15,6 +15,7 @@ from tvm import relax, s_tir
 
 from search_spaces import ir
 from search_spaces.task import Task
+from search_spaces.workarounds import begin_dataflow_block, end_block
 from tuner.errors import InputError
 from tuner.graph.task_graph import Graph
 from tuner.relax.calls import Lowered, constant_of, emit_graph, emit_program, in_form_of, step_names
@@ -25,7 +26,7 @@ from tuner.workloads.relax.reader import graph_of_relax
 
 
 class Schedules(Protocol):
-    """What a pass has to offer. `lowered` and `miss` add to its report."""
+    """The source of a pass's scheduled programs. `lowered` and `miss` add to its report."""
 
     def is_tuned(self, task: Task) -> bool: ...
 
@@ -52,6 +53,8 @@ def replace_tasks(module: Any, schedules: Schedules) -> Any:
 
 @relax.expr_functor.mutator
 class _Replacer(relax.PyExprMutator):
+    """A mutator that puts scheduled programs in the place of a Relax function's tasks."""
+
     def __init__(self, module: Any, schedules: Schedules) -> None:
         super().__init__(module)
         self._module, self._schedules = module, schedules
@@ -92,10 +95,10 @@ class _Replacer(relax.PyExprMutator):
 
     def _written_anew(self, name: str, function: Any, graph: Graph) -> Any:
         builder = self.builder_
-        builder._begin_dataflow_block()
+        begin_dataflow_block(builder)
         outputs = emit_graph(builder, graph, function.params, self._schedules.lowered, name)
         result = builder.emit_output(in_form_of(function.body.ty, iter(outputs)))
-        body = builder.normalize(relax.SeqExpr([builder._end_block()], result))
+        body = builder.normalize(relax.SeqExpr([end_block(builder)], result))
         self.superseded |= _functions_called(function)
         return relax.Function(function.params, body, function.ret_ty, True, function.attrs)
 
