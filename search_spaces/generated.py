@@ -48,18 +48,19 @@ class _Decision:
         return choices.index(values[0]) if self.kind == "SampleCategorical" else values[0]
 
 
-class GeneratedSpace(SearchSpace):
+class SketchSpace(SearchSpace):
+    """A generator's sketches as a search space, with a parameter for each random decision.
+
+    `sketches` are the schedules that MetaSchedule calls design spaces.
+    """
+
     name = "metaschedule"
 
-    def __init__(self, task: Task, target: Target) -> None:
+    def __init__(
+        self, task: Task, target: Target, sketches: Sequence[Any], postprocs: Sequence[Any]
+    ) -> None:
         super().__init__(task, target)
-        if target.cpu is None:
-            raise NotApplicable("MetaSchedule has no rules for this target")
-        try:
-            self._context = light_tune_context(task.func, target.tvm_target)
-            self._sketches = [each.trace for each in self._context.generate_design_space()]
-        except Exception as error:
-            raise NotApplicable(f"its rules fail on this task: {tvm_reason(error)}") from error
+        self._sketches, self._postprocs = [each.trace for each in sketches], postprocs
         self._decisions = [_decisions_of(sketch) for sketch in self._sketches]
         self.parameters = {"sketch": [f"s{i}" for i in range(len(self._sketches))]} | {
             name: choices
@@ -75,9 +76,6 @@ class GeneratedSpace(SearchSpace):
             point |= decision.fitted(params)
         return point
 
-    def remarks(self) -> Iterator[str]:
-        yield "MetaSchedule's own rules, which need more trials than the other spaces"
-
     def schedule(self, builder: ScheduleBuilder, params: Params) -> None:
         schedule, decisions = builder.unchecked, iter(self._decisions[_sketch_of(params)])
 
@@ -87,9 +85,26 @@ class GeneratedSpace(SearchSpace):
         sketch = self._sketches[_sketch_of(params)]
         sketch.apply_to_schedule(schedule, remove_postproc=True, decision_provider=decide)
         schedule.enter_postproc()
-        for postprocessor in self._context.space_generator.postprocs:
+        for postprocessor in self._postprocs:
             if not postprocessor.apply(schedule):
                 raise Rejected(f"{type(postprocessor).__name__} refuses it")
+
+
+class GeneratedSpace(SketchSpace):
+    """The sketches that MetaSchedule's own rules generate for a task on a CPU."""
+
+    def __init__(self, task: Task, target: Target) -> None:
+        if target.cpu is None:
+            raise NotApplicable("MetaSchedule has no rules for this target")
+        try:
+            context = light_tune_context(task.func, target.tvm_target)
+            sketches = context.generate_design_space()
+        except Exception as error:
+            raise NotApplicable(f"its rules fail on this task: {tvm_reason(error)}") from error
+        super().__init__(task, target, sketches, context.space_generator.postprocs)
+
+    def remarks(self) -> Iterator[str]:
+        yield "MetaSchedule's own rules, which need more trials than the other spaces"
 
 
 def _sketch_of(params: Params) -> int:

@@ -9,10 +9,11 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from search_spaces.errors import NotApplicable
+from search_spaces.errors import NotApplicable, Rejected
+from search_spaces.generated import SketchSpace
+from search_spaces.phases import ScheduleBuilder
 from search_spaces.space import Params, SearchSpace
 from tuner.errors import InputError
-from tuner.metaschedule.sketches import SketchSpace
 from tuner.metaschedule.space_generator import hand_over, space_of, stock_point
 from tuner.metaschedule.stock_target import StockTarget
 from tuner.metaschedule.verdicts import module_key
@@ -28,9 +29,10 @@ _PATIENCE = 200
 
 @derived_object
 class SearchStrategy(ms.search_strategy.PySearchStrategy):
-    """Optuna proposes and XGBoost ranks, in our spaces or in any generator's design spaces.
+    """A MetaSchedule SearchStrategy in which Optuna proposes points and XGBoost ranks them.
 
-    `search` is as for `--search`, or an Optuna sampler. MetaSchedule's cost model is not asked.
+    It searches our spaces or any generator's design spaces. `search` is as for `--search`, or an
+    Optuna sampler. MetaSchedule's cost model is not asked.
     """
 
     def __init__(self, search: str | BaseSampler = "guided") -> None:
@@ -106,7 +108,7 @@ class SearchStrategy(ms.search_strategy.PySearchStrategy):
 
     def _new_schedule(self, point: Params) -> Any:
         if isinstance(self._space, SketchSpace):
-            schedule = self._space.stock_point(point, self._module)
+            schedule = _sketch_point(self._space, point, self._module)
         else:
             schedule = stock_point(self._space, point, self._module)
         if schedule is None:
@@ -118,6 +120,16 @@ class SearchStrategy(ms.search_strategy.PySearchStrategy):
             return None
         self._waiting.setdefault(key, []).append(point)
         return schedule if len(self._waiting[key]) == 1 else None
+
+
+def _sketch_point(space: SketchSpace, point: Params, module: Any) -> Any:
+    """The point's schedule of `module`, whose blocks the sketches name, or None if it has none."""
+    builder = ScheduleBuilder(module)
+    try:
+        space.schedule(builder, point)
+    except (Rejected, s_tir.ScheduleError):
+        return None
+    return builder.unchecked
 
 
 def _cost(seconds: Sequence[Any] | None) -> float | None:
