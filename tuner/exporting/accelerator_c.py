@@ -36,7 +36,7 @@ _FLOAT_STEPS = 1024
 
 
 @dataclass(frozen=True)
-class Argument:
+class CArray:
     """An array of the exported function. A `constant` goes to NAME_pack."""
 
     name: str
@@ -114,10 +114,10 @@ def _checked_name(name: str, description: Description) -> str:
     return name
 
 
-def _arguments(graph: Graph) -> tuple[list[Argument], list[Argument]]:
+def _arguments(graph: Graph) -> tuple[list[CArray], list[CArray]]:
     taken = {"packed"}
 
-    def argument(tensor: Tensor) -> Argument:
+    def argument(tensor: Tensor) -> CArray:
         # In lower case, so that it is no macro's name.
         name = re.sub(r"[^a-z0-9]+", "_", tensor.name.lower()).strip("_")[:40]
         if why_not_c_name(name) or name in ("class", "new", "this", "template", "operator"):
@@ -126,12 +126,12 @@ def _arguments(graph: Graph) -> tuple[list[Argument], list[Argument]]:
             name += "_"
         taken.add(name)
         is_constant = tensor in graph.bindable
-        return Argument(name, c_type(tensor.dtype), tensor.shape, size_of(tensor), is_constant)
+        return CArray(name, c_type(tensor.dtype), tensor.shape, size_of(tensor), is_constant)
 
     return [argument(each) for each in graph.inputs], [argument(each) for each in graph.outputs]
 
 
-def _kept_constants(plan: CallPlan, inputs: Sequence[Argument]) -> tuple[Mapping[int, int], int]:
+def _kept_constants(plan: CallPlan, inputs: Sequence[CArray]) -> tuple[Mapping[int, int], int]:
     """Where NAME_pack copies each constant that a kernel reads as it is, and the size of all."""
     places = [place for call in plan.kernel_calls for place in call.operands]
     places += [copy.source for copy in plan.copies]

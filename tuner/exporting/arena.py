@@ -9,7 +9,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 @dataclass(frozen=True)
 class Lifetime:
-    """`size` bytes that are needed from step `first` to step `last`, both included."""
+    """A block of `size` bytes that is needed from step `first` to step `last`, both included."""
 
     size: int
     first: int
@@ -18,6 +18,8 @@ class Lifetime:
 
 @dataclass(frozen=True)
 class Arena(Generic[Key]):
+    """One allocation of `size` bytes, with the offset of each block in it."""
+
     offsets: Mapping[Key, int]
     size: int
 

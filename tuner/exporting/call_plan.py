@@ -20,9 +20,10 @@ Pack = Callable[[int, list[NDArray[Any]]], Sequence[NDArray[Any]]]
 
 @dataclass(frozen=True)
 class Place:
-    """`index` counts arrays in the regions `input` and `output`, and bytes in the others.
+    """The place of an operand in memory.
 
-    `weights` is filled at export, `state` when constants are bound, and `arena` during a call.
+    `index` counts arrays in the regions `input` and `output`, and bytes in the others. `weights` is
+    filled at export, `state` when constants are bound, and `arena` during a call.
     """
 
     region: Literal["input", "output", "weights", "state", "arena"]
@@ -30,7 +31,9 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Call:
+class TaskCall:
+    """One call of a function of the task with this number."""
+
     task: int
     operands: tuple[Place, ...]
 
@@ -46,10 +49,13 @@ class Copy:
 
 @dataclass(frozen=True, eq=False)
 class CallPlan:
-    """`prepare_calls` run the tasks' `prepare` functions, and `kernel_calls` their kernels."""
+    """The calls that run a graph, in order, and the memory that they need.
 
-    prepare_calls: tuple[Call, ...]
-    kernel_calls: tuple[Call, ...]
+    `prepare_calls` run the tasks' `prepare` functions, and `kernel_calls` their kernels.
+    """
+
+    prepare_calls: tuple[TaskCall, ...]
+    kernel_calls: tuple[TaskCall, ...]
     copies: tuple[Copy, ...]
     weights: bytearray
     state_bytes: int
@@ -73,13 +79,15 @@ def plan_calls(
                 prepared[key] = [memory.embed(array) for array in packed]
             else:
                 prepared[key] = [memory.reserve_state(buffer) for buffer in program.prepared]
-                prepare_calls.append(Call(number, (*map(memory.place, constants), *prepared[key])))
+                prepare_calls.append(
+                    TaskCall(number, (*map(memory.place, constants), *prepared[key]))
+                )
         operands = (
             *(memory.place(step.tensors[i]) for i in program.kernel_inputs),
             *prepared.get(key, ()),
             *(memory.place(step.tensors[i]) for i in program.outputs),
         )
-        kernel_calls.append(Call(number, operands))
+        kernel_calls.append(TaskCall(number, operands))
     copies = [
         Copy(memory.place(tensor), position, size_of(tensor))
         for position, tensor in enumerate(graph.outputs)
@@ -104,7 +112,7 @@ def data_of(weight: Tensor) -> NDArray[Any]:
 
 
 class _Memory:
-    """Gives out places. A weight is embedded only if something reads it as it is."""
+    """The allocator of places. A weight is embedded only if something reads it as it is."""
 
     def __init__(self, graph: Graph) -> None:
         self.weights = bytearray()

@@ -13,7 +13,6 @@ from typing import Any
 from db import Store, open_store
 from db.location import File, hide_passwords, parse_location
 from db.records import StoredTrial
-from search_spaces.cpu.target import CpuTarget
 from search_spaces.target import Target
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting.formats import FORMATS, format_name
@@ -37,7 +36,10 @@ from tuner.workloads.source import identify
 
 @dataclass(frozen=True)
 class ExportedTask:
-    """`trial` is None for a task that had no tuned schedule and got the default one."""
+    """One task of an export, and the trial whose schedule it got.
+
+    `trial` is None for a task that had no tuned schedule and got the default one.
+    """
 
     workload: str
     workload_id: str
@@ -46,8 +48,9 @@ class ExportedTask:
 
 @dataclass(frozen=True)
 class ExportResult:
-    """`inferred` says that a flag left out took the only stored value in place of its default.
+    """What `export` wrote, and for which hardware.
 
+    `inferred` says that a flag left out took the only stored value in place of its default.
     `not_run` is None if the export ran and passed its check, or else why it could only be built.
     """
 
@@ -86,7 +89,7 @@ def export(
     space_file = _space_file(space)
     _check_options(name, threads)
     hardware = open_target(target, threads or available_cores())
-    is_accelerator = not isinstance(hardware, CpuTarget)
+    is_accelerator = hardware.accelerator is not None
     protected = _files_read(workload, dims, db, space_file, target)
     if not is_accelerator and (format or "").strip().lower() not in ("c", "metaschedule"):
         check_output(path, protected)
@@ -177,13 +180,13 @@ def _check_options(name: str | None, threads: int | None) -> None:
         raise InputError(f"--name {name!r} is a reserved word; choose another")
 
 
-def _architecture(target: object, format: str) -> str | None:
+def _architecture(target: Target, format: str) -> str | None:
     """None for an accelerator, whose host may be any processor."""
-    if isinstance(target, CpuTarget) and format == "c":
+    if target.accelerator is None and format == "c":
         raise InputError("--format c is for accelerators; give one with --target, or --format so")
-    if not isinstance(target, CpuTarget) and format != "c":
+    if target.cpu is None and format != "c":
         raise InputError(f"--format {format} is for CPU targets; give --format c")
-    return target.cpu.architecture if isinstance(target, CpuTarget) else None
+    return target.architecture
 
 
 def _space_file(option: str | None) -> Path | None:

@@ -15,10 +15,11 @@ Stage = Callable[["Job", Path], None]
 
 
 @dataclass(frozen=True)
-class Format:
-    """`module` has `write(job, path)`, and `check(job, path)`, which rebuilds from the file.
+class ExportFormat:
+    """One value of `--format`, and the module that implements it.
 
-    Each runs in a process of its own. The first format with a suffix is that suffix's default.
+    `module` has `write(job, path)`, and `check(job, path)`, which rebuilds from the file. Each runs
+    in a process of its own. The first format with a suffix is that suffix's default.
     """
 
     module: str
@@ -33,12 +34,12 @@ class Format:
 
 
 FORMATS = {
-    "so": Format("tuner.exporting.shared_library", ".so", needs_compiler=True),
-    "c": Format("tuner.exporting.accelerator_c", "", needs_compiler=True, is_folder=True),
-    "python": Format("tuner.exporting.python_schedule", ".py"),
-    "trace": Format("tuner.exporting.trace_file", ".json"),
-    "tvmscript": Format("tuner.exporting.tvmscript", ".py"),
-    "metaschedule": Format("tuner.exporting.metaschedule_database", "", is_folder=True),
+    "so": ExportFormat("tuner.exporting.shared_library", ".so", needs_compiler=True),
+    "c": ExportFormat("tuner.exporting.accelerator_c", "", needs_compiler=True, is_folder=True),
+    "python": ExportFormat("tuner.exporting.python_schedule", ".py"),
+    "trace": ExportFormat("tuner.exporting.trace_file", ".json"),
+    "tvmscript": ExportFormat("tuner.exporting.tvmscript", ".py"),
+    "metaschedule": ExportFormat("tuner.exporting.metaschedule_database", "", is_folder=True),
 }
 
 

@@ -10,7 +10,6 @@ from tvm.s_tir import meta_schedule as ms
 
 from db import Store
 from db.records import Scope, StoredTrial
-from search_spaces.cpu.target import CpuTarget
 from search_spaces.program import split_program
 from search_spaces.target import Target
 from search_spaces.task import Task
@@ -125,7 +124,7 @@ def _module(func: Any) -> Any:
     return tvm.get_global_func("tvm.s_tir.meta_schedule.normalize_mod")(func)
 
 
-def _require_cpu(target: Target) -> CpuTarget:
-    if not isinstance(target, CpuTarget):
+def _require_cpu(target: Target) -> Target:
+    if target.cpu is None:
         raise InputError("--format metaschedule is for CPU targets; give another --format")
     return target

@@ -4,15 +4,15 @@ import multiprocessing
 from collections.abc import Mapping
 from pathlib import Path
 
-from search_spaces.cpu.target import CpuTarget
 from search_spaces.ir import PrimFunc
+from search_spaces.target import Target
 from tuner.system.machine import available_cores
 from tuner.system.workers import in_worker
 
 _FUNCTIONS_PER_PROCESS = 2
 
 
-def write_objects(target: CpuTarget, functions: Mapping[str, PrimFunc], folder: Path) -> list[str]:
+def write_objects(target: Target, functions: Mapping[str, PrimFunc], folder: Path) -> list[str]:
     """Returns the names of the files."""
     # Threads would not do, since LLVM's options are global. Only a worker forks: whatever ends it
     # ends its children too.

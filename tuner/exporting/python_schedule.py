@@ -22,6 +22,8 @@ DEFAULT_FUNCTION = "apply_trace"
 
 @dataclass(frozen=True)
 class _Section:
+    """The part of the file that holds one task and its schedule function."""
+
     module: str
     function: str
     notes: list[str]

@@ -14,9 +14,10 @@ from search_spaces.cpu.hardware import host_cpu
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
+from search_spaces.target import Target
 from tuner.errors import InputError
 from tuner.exporting.alignment import accept_unaligned
-from tuner.exporting.call_plan import Call, CallPlan, plan_calls, size_of
+from tuner.exporting.call_plan import CallPlan, TaskCall, plan_calls, size_of
 from tuner.exporting.job import Job
 from tuner.exporting.library_check import check_library
 from tuner.exporting.objects import write_objects
@@ -31,7 +32,7 @@ DEFAULT_SYMBOL = "kernel"
 
 def write(job: Job, path: Path) -> None:
     target, graph, programs = job.target, job.workload.graph, job.programs()
-    assert isinstance(target, CpuTarget)
+    assert target.cpu is not None
     plan = plan_calls(graph, job.task_numbers, programs, _Packer(programs, target))
     functions = _functions(programs, plan, graph)
     manifest = Manifest(
@@ -60,9 +61,9 @@ def check(job: Job, path: Path) -> None:
 
 
 class _Packer:
-    """Runs `prepare` here, at export, even if the kernels are for another machine."""
+    """A packer of weights, which runs `prepare` here even if the kernels are for another CPU."""
 
-    def __init__(self, programs: Sequence[Program], target: CpuTarget) -> None:
+    def __init__(self, programs: Sequence[Program], target: Target) -> None:
         self._programs = programs
         self._target = CpuTarget(host_cpu(), 1) if why_not_run(target) else target
 
@@ -96,7 +97,7 @@ def _functions(programs: Sequence[Program], plan: CallPlan, graph: Graph) -> dic
 
 
 def _input_alignments(
-    part: str, calls: Sequence[Call], functions: Mapping[str, PrimFunc]
+    part: str, calls: Sequence[TaskCall], functions: Mapping[str, PrimFunc]
 ) -> dict[int, int]:
     """For each input that these calls read, the alignment that the strictest of them assumes."""
     needed: dict[int, int] = {}

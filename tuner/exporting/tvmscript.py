@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from search_spaces.cpu.target import CpuTarget
 from search_spaces.program import Program
 from tuner.exporting.job import Job
 from tuner.exporting.program_check import check_programs
@@ -28,7 +27,7 @@ def write(job: Job, path: Path) -> None:
             results = ", ".join(authors.of(str(buffer.name)) for buffer in program.prepared)
             notes.append(f"    Call {name}_prepare once, to fill {results}.")
     scripts = [module_script("Module", functions)]
-    if isinstance(job.target, CpuTarget):
+    if job.target.cpu is not None:
         lowered = {name: job.target.lower(func) for name, func in functions.items()}
         scripts.append(module_script("Lowered", lowered))
         notes.append("Module is for reading. Build Lowered to get the code that was timed:")
@@ -40,7 +39,7 @@ def write(job: Job, path: Path) -> None:
 def check(job: Job, path: Path) -> None:
     file, measured = import_file(path), job.programs()
     check_programs(job, _read_programs(job, file.Module, measured))
-    if isinstance(job.target, CpuTarget):
+    if job.target.cpu is not None:
         check_programs(job, _read_programs(job, file.Lowered, measured), pipeline=_PIPELINE)
 
 

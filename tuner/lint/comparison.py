@@ -20,6 +20,8 @@ from tuner.system.limits import Limits
 
 
 class _WithoutIntrinsics(s_tir.Schedule):
+    """A schedule that only makes a block where it is asked to tensorize."""
+
     def tensorize(self, block_or_loop: Any, *_: Any, **__: Any) -> None:
         if isinstance(block_or_loop, s_tir.schedule.LoopRV):
             self.blockize(block_or_loop)

@@ -27,7 +27,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """`details` are lines to print below the message."""
+    """One fault at a line of the user's file. `details` are lines to print below the message."""
 
     line: int
     rule: str

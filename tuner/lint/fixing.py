@@ -21,7 +21,11 @@ from tuner.workloads.user_code import read_source
 
 @dataclass(frozen=True)
 class Fix:
-    """By the line of a move: the loops that its block now has, or why it was not repaired."""
+    """The repaired text of a file, and what became of each faulty move.
+
+    By the line of the move, `repaired` has the loops that its block now has, and `refused` says why
+    it was not repaired.
+    """
 
     text: str
     repaired: dict[int, str]
@@ -29,6 +33,8 @@ class Fix:
 
 
 class _NamesAsWritten(AuthorNames):
+    """A table of names that changes none, for a trace that already uses its author's."""
+
     def __init__(self) -> None:
         self._names = {}
 

@@ -20,7 +20,10 @@ FUNCTION = "apply_trace"
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """`lines` has one entry for each step. `failure` is the line that raised, and why."""
+    """The trace of one run of a user's schedule function.
+
+    `lines` has one entry for each step. `failure` is the line that raised, and why.
+    """
 
     module: Any
     function: Callable[[Any], Any]

@@ -33,7 +33,7 @@ _EVERY = 2**31 - 1
 
 @derived_object
 class Database(ms.database.PyDatabase):
-    """Keeps a stock run's trials, and serves those and the results of `tuner tune`.
+    """A MetaSchedule Database that keeps a stock run's trials and also serves `tuner tune`'s.
 
     `db` is as for `--db`. `device` is as for `--device`, or any name for the machine on which the
     runner measures. `target` is for calls outside a run that name none, such as `get_top_k`.

@@ -31,6 +31,8 @@ WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 
 @dataclass(frozen=True)
 class SkippedLine:
+    """A line of a stock database that was not imported, and why."""
+
     file: str
     line: int
     reason: str
@@ -38,7 +40,10 @@ class SkippedLine:
 
 @dataclass(frozen=True)
 class ImportResult:
-    """`failures` are among the `added`. `known` records were stored already."""
+    """The counts of records that `import_database` found.
+
+    `failures` are among the `added`. `known` records were stored already.
+    """
 
     location: str
     added: int

@@ -24,7 +24,7 @@ _LENGTH_BYTES = 8
 
 @dataclass(frozen=True)
 class Skipped:
-    """`foreign` says that the line is whole, but of another TVM."""
+    """The reason why a line was not read. `foreign` says that it is whole, but of another TVM."""
 
     reason: str
     foreign: bool = False
@@ -32,6 +32,8 @@ class Skipped:
 
 @dataclass(frozen=True)
 class RecordLine:
+    """One line of a stock file of tuning records, as plain data."""
+
     workload: int
     trace: list[Any]
     seconds: tuple[float, ...]
@@ -40,6 +42,8 @@ class RecordLine:
 
 @dataclass(frozen=True)
 class ReadRecord:
+    """A stock tuning record in the terms of our database."""
+
     source: SourceRecord
     candidate: Candidate
     target: str

@@ -25,6 +25,8 @@ _MOST_SLOWDOWN = 4
 
 @dataclass(frozen=True)
 class StockTarget(CpuTarget):
+    """A CPU whose kernels are compiled by stock TVM, without our lowering."""
+
     @classmethod
     def of(cls, tvm_target: Any) -> "StockTarget":
         target = cpu_target(tvm_target)
@@ -39,7 +41,7 @@ class StockTarget(CpuTarget):
 
 
 class EvenContractionSpace(ContractionSpace):
-    """The points whose tiles and blocks divide their axes."""
+    """The points of the contraction space whose tiles and blocks divide their axes."""
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
@@ -67,7 +69,7 @@ class EvenContractionSpace(ContractionSpace):
 
 
 class EvenStagewiseSpace(StagewiseSpace):
-    """Leaves contractions and odd sizes to MetaSchedule's own rules."""
+    """The stagewise space, leaving contractions and odd sizes to MetaSchedule's own rules."""
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)

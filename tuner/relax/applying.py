@@ -52,6 +52,8 @@ class ApplySchedules:
 
 
 class _CpuSchedules(StoredSchedules):
+    """The stored winners for a CPU. `symbols` names the function of each that was used."""
+
     def __init__(self, store: Store | None, target: CpuTarget, device: str, prefix: str) -> None:
         super().__init__(store, target, device)
         self._prefix = prefix

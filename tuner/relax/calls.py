@@ -20,7 +20,7 @@ _OPAQUE = 8
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    """`kernel` runs the program's: a PrimFunc, or the name of a function that is compiled."""
+    """A program and its `kernel`, which is a PrimFunc or the name of a compiled function."""
 
     program: Program
     kernel: PrimFunc | str

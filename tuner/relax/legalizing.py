@@ -56,7 +56,7 @@ def legalize_with(
 
 
 class _Mapping:
-    """One operator's kernels, during one run of the pass."""
+    """The kernels of one operator, during one run of the pass."""
 
     def __init__(self, name: str, kernels: Sequence[PrimFunc]) -> None:
         self.name, self._kernels = name, kernels

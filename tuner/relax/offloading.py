@@ -12,12 +12,12 @@ from tvm import tirx
 
 from db import Store
 from search_spaces import ir
-from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.accelerator.templating import driver_header, simulator_source
 from search_spaces.accelerator.tiled import ContractionSpace
 from search_spaces.errors import NotApplicable
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
+from search_spaces.target import Target
 from search_spaces.task import Task
 from search_spaces.templating import Templates
 from tuner.errors import InputError
@@ -58,7 +58,7 @@ class Offload:
         cc: str | None = None,
     ) -> None:
         found = open_target(os.fspath(target), 1)
-        if not isinstance(found, AcceleratorTarget):
+        if found.accelerator is None:
             raise InputError(f"{target} is a CPU; use tuner.relax.ApplySchedules for it")
         self._target, self._db, self._compiler = found, db, find_compiler(cc, None)
         self._driver = None if driver is None else expand_home(driver)
@@ -81,7 +81,9 @@ class Offload:
 
 
 class _AcceleratorSchedules(StoredSchedules):
-    def __init__(self, store: Store | None, target: AcceleratorTarget, device: str) -> None:
+    """The stored winners and default schedules for an accelerator. `kernels` has those used."""
+
+    def __init__(self, store: Store | None, target: Target, device: str) -> None:
         super().__init__(store, target, device)
         self.kernels: dict[str, PrimFunc] = {}
         self._lowered: dict[str, Lowered] = {}
@@ -114,7 +116,7 @@ def _has_contraction(task: Task) -> bool:
         return False
 
 
-def _refusal(target: AcceleratorTarget, task: Task) -> str | None:
+def _refusal(target: Target, task: Task) -> str | None:
     try:
         ContractionSpace(task, target)
     except NotApplicable as reason:
@@ -136,11 +138,12 @@ def _caller(symbol: str, program: Program) -> PrimFunc:
 
 def _compile(
     compiler: Sequence[str],
-    target: AcceleratorTarget,
+    target: Target,
     kernels: Mapping[str, PrimFunc],
     driver: Path | None,
 ) -> Any:
-    description = target.description
+    description = target.accelerator
+    assert description is not None
     entries = _TEMPLATES.render("entries.c", source=target.build(kernels))
     with tempfile.TemporaryDirectory(prefix="tuner-") as name:
         folder = Path(name)

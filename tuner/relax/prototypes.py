@@ -24,6 +24,8 @@ _PARAMETER = re.compile(
 
 @dataclass(frozen=True)
 class _Parameter:
+    """One parameter of a C function's prototype."""
+
     name: str
     dtype: str
     dims: tuple[str, ...]

@@ -18,7 +18,7 @@ from tuner.schedules.results import candidate_of
 
 
 class StoredSchedules:
-    """Without a `store`, nothing is tuned."""
+    """The stored winners of one target and device. Without a `store`, nothing is tuned."""
 
     def __init__(self, store: Store | None, target: Target, device: str) -> None:
         self.target = target

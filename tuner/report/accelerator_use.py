@@ -25,7 +25,10 @@ _QUEUES = ("load", "compute", "store", "host")
 
 @dataclass(frozen=True)
 class AcceleratorUse:
-    """`memories` has the bytes used and the size of each. `busy` has shares of `cycles`."""
+    """A kernel's use of an accelerator's memories and queues.
+
+    `memories` has the bytes used and the size of each. `busy` has shares of `cycles`.
+    """
 
     memories: Mapping[str, tuple[int, int]]
     busy: Mapping[str, float]

@@ -38,7 +38,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Cause:
-    """Failures whose texts differ only in their numbers. `example` is the first of them."""
+    """A group of failures whose texts differ only in their numbers. `example` is the first."""
 
     example: TrialRow
     count: int
@@ -46,7 +46,7 @@ class Cause:
 
 @dataclass(frozen=True, eq=False)
 class History:
-    """One task on one target, device and thread count. `trials` are in the order measured."""
+    """The trials of one task on one target, device and thread count, in the order measured."""
 
     scope: Scope
     trials: Sequence[TrialRow]
@@ -71,7 +71,7 @@ class History:
         """For each trial, the seconds of tuning until it ended, without the pauses between runs."""
         seconds, clock, elapsed = 0.0, None, []
         ends = {row.run_id: row.created_at for row in self.trials}
-        # Runs may overlap, so a stretch counts once if any run that stores here was going.
+        # Runs may overlap, so an interval counts once if any run that stores here was going.
         starts = sorted((self.run_starts.get(run, end), end) for run, end in ends.items())
         for row in self.trials:
             while len(starts) > 1 and starts[0][1] < row.created_at:

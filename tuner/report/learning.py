@@ -27,7 +27,10 @@ _PREDICTIONS = 400
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    """Each prediction comes from a model that saw only trials measured before that one."""
+    """The cost model's predictions for a space's trials, beside their measured costs.
+
+    Each prediction comes from a model that saw only trials measured before that one.
+    """
 
     predicted: NDArray[np.float64]
     measured: NDArray[np.float64]
@@ -44,7 +47,7 @@ class Forecast:
 
 
 class StoredPoints(SearchSpace):
-    """Stands in for a space that cannot be opened: it knows the parameters, and no estimate."""
+    """A stand-in for a space that cannot be opened. It knows the parameters, and no estimate."""
 
     name = "stored"
 
@@ -85,17 +88,17 @@ def importance(rows: Sequence[TrialRow]) -> dict[str, float]:
 
 
 def forecast(rows: Sequence[TrialRow], space: SearchSpace) -> Forecast | None:
-    """Walks through the trials in order, fitting on all that came before each stretch."""
+    """Walks through the trials in order, fitting on all that came before each fold."""
     history = [(row.params, cost_of(row) or math.inf) for row in rows]
     measured = [i for i, (_, cost) in enumerate(history) if math.isfinite(cost)]
     if len(measured) < FEWEST_TRIALS:
         return None
     later = spread(measured[_FIRST_FIT:], _PREDICTIONS)
     predicted = []
-    for stretch in np.array_split(np.array(later), min(_FITS, len(later))):
+    for fold in np.array_split(np.array(later), min(_FITS, len(later))):
         model = CostModel(space, seed=0)
-        model.fit(history[: stretch[0]])
-        predicted += list(np.exp(model.predict([history[i][0] for i in stretch])))
+        model.fit(history[: fold[0]])
+        predicted += list(np.exp(model.predict([history[i][0] for i in fold])))
     return Forecast(np.array(predicted), np.array([history[i][1] for i in later]))
 
 

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 
 from markupsafe import Markup
 
-from search_spaces.accelerator.target import AcceleratorTarget
 from tuner.display.figures import short_time, whole
 from tuner.display.placement import runs_on
 from tuner.report import charts, learning
@@ -24,7 +23,10 @@ MOST_PLOTTED = 80
 
 @dataclass(frozen=True, eq=False)
 class Plots:
-    """`knows_space` is false if the cost model had only the stored parameters to go on."""
+    """The plots of one task.
+
+    `knows_space` is false if the cost model had only the stored parameters to go on.
+    """
 
     by_trials: Markup | None
     by_time: Markup | None
@@ -36,6 +38,8 @@ class Plots:
 
 @dataclass(frozen=True, eq=False)
 class Section:
+    """The part of the page that shows one task."""
+
     anchor: str
     history: History
     utilization: Utilization
@@ -62,7 +66,9 @@ class Part:
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class ModelBreakdown:
+    """A model's cost, broken down by task."""
+
     name: str
     parts: Sequence[Part]
 
@@ -73,8 +79,10 @@ class Model:
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """The tasks and models of one target, device and thread count."""
+
     sections: Sequence[Section]
-    models: Sequence[Model]
+    models: Sequence[ModelBreakdown]
 
 
 def render_page(
@@ -107,7 +115,7 @@ def render_page(
                         peaks.utilization(history, flops.get(task_id, 0), target),
                         _plots(history, originals) if rank < quota else None,
                         describe_winner(worker, winner, task, target) if winner else None,
-                        history.simulated or isinstance(target, AcceleratorTarget),
+                        history.simulated or bool(target and target.accelerator),
                     )
                 )
             groups.append(Group(sections, _models(members, sections)))
@@ -138,7 +146,7 @@ def _plots(history: History, originals: Originals) -> Plots:
     )
 
 
-def _models(members: Sequence[Member], sections: Sequence[Section]) -> list[Model]:
+def _models(members: Sequence[Member], sections: Sequence[Section]) -> list[ModelBreakdown]:
     """The sources of several steps that have a winner on this hardware."""
     by_id: Mapping[str, Section] = {each.history.scope.workload_id: each for each in sections}
     parts = defaultdict(list)
@@ -147,7 +155,7 @@ def _models(members: Sequence[Member], sections: Sequence[Section]) -> list[Mode
         cost = section.history.cost if section else None
         parts[member.source_key].append(Part(member, section, cost and cost * member.occurrences))
     models = (
-        Model(each[0].member.source, sorted(each, key=lambda part: -(part.cost or 0)))
+        ModelBreakdown(each[0].member.source, sorted(each, key=lambda part: -(part.cost or 0)))
         for each in parts.values()
         if sum(part.member.occurrences for part in each) > 1
     )

@@ -26,7 +26,10 @@ _MODEL_NAME = re.compile(r"([^/\\]+\.(?:onnx|tflite|mlir))(?: \((.*)\))?", re.IG
 
 @dataclass
 class Originals:
-    """`given` is an accelerator's description, if the user named one."""
+    """The tasks, targets and spaces behind stored trials, each opened when it is first needed.
+
+    `given` is an accelerator's description, if the user named one.
+    """
 
     members: Sequence[Member]
     given: Target | None = None

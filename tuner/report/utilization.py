@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass, field
 
-from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.target import Target
 from tuner.display.figures import figure
 from tuner.errors import InputError
@@ -19,7 +18,7 @@ _DTYPE = re.compile(r" (u?int\d+|b?float\d+\w*|bool)\b")
 
 @dataclass(frozen=True)
 class Utilization:
-    """`basis` is the peak that `share` refers to, or else why none is known."""
+    """A winner's `share` of a peak. `basis` describes that peak, or says why none is known."""
 
     share: float | None
     basis: str
@@ -27,7 +26,7 @@ class Utilization:
 
 @dataclass
 class Peaks:
-    """Measures each peak once, when it is first needed."""
+    """A cache of the targets' peaks, each measured when it is first needed."""
 
     _measured: dict[Target, Peak | None] = field(default_factory=dict)
 
@@ -36,9 +35,9 @@ class Peaks:
             return Utilization(None, "there is no timed arithmetic")
         rate = flops / history.cost
         if history.simulated:
-            if not isinstance(target, AcceleratorTarget):
+            if target is None or target.accelerator is None:
                 return Utilization(None, "give the accelerator's description with --target")
-            if not (most := peak_per_cycle(target.description)):
+            if not (most := peak_per_cycle(target.accelerator)):
                 return Utilization(None, "the accelerator does not multiply")
             return Utilization(rate / most, f"{most:,g} operations a cycle, from its description")
         if history.scope.device != local_device_name() or target is None:

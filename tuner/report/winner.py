@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass
 
 from db.records import StoredTrial
-from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.target import Target
 from search_spaces.task import Task
 from tuner.report.accelerator_use import AcceleratorUse, accelerator_use
@@ -21,7 +20,7 @@ _SECONDS = 120.0
 
 @dataclass(frozen=True)
 class Winner:
-    """`remark` says what is missing, and why."""
+    """A winning schedule as the report shows it. `remark` says what is missing, and why."""
 
     lines: list[str]
     use: AcceleratorUse | None = None
@@ -39,7 +38,7 @@ def describe_winner(
         return Winner(lines, remark="Its target is not at hand: give the file with --target.")
     try:
         lines = worker.call(_SECONDS, Stop(), _readable, trial, task, target)
-        if not isinstance(target, AcceleratorTarget):
+        if target.accelerator is None:
             return Winner(lines)
         return Winner(lines, worker.call(_SECONDS, Stop(), _use, trial, task, target))
     except Fault as fault:
@@ -52,8 +51,9 @@ def _readable(trial: StoredTrial, task: Task, target: Target) -> list[str]:
     return ReadableTrace(candidate.variant.apply(task), candidate.trace, AuthorNames(task)).lines()
 
 
-def _use(trial: StoredTrial, task: Task, target: AcceleratorTarget) -> AcceleratorUse:
-    return accelerator_use(target.description, candidate_of(trial).program(task, target).kernel)
+def _use(trial: StoredTrial, task: Task, target: Target) -> AcceleratorUse:
+    assert target.accelerator is not None
+    return accelerator_use(target.accelerator, candidate_of(trial).program(task, target).kernel)
 
 
 def _as_stored(trace: str | None) -> list[str]:

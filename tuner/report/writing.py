@@ -24,7 +24,7 @@ def write_report(
     """Returns how many tasks and trials it shows. The filters are those of `tuner db`."""
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError(
-            "a report needs the package matplotlib; run: pip install 'schedule-tuner[report]'"
+            "a report needs the package matplotlib; in the clone, run: pip install '.[report]'"
         )
     check_output(output, _inputs(db, workload, target))
     with open_store(db, create=False) as store:

@@ -49,7 +49,10 @@ def load(path: str | os.PathLike[str]) -> "Library":
 
 
 class Library:
-    """Call it with arrays, in order or by name. It may be called from several threads at once."""
+    """An exported library as a function of NumPy arrays.
+
+    Call it with arrays, in order or by name. It may be called from several threads at once.
+    """
 
     def __init__(
         self, manifest: Manifest, prepare: Entry, run: Entry, bound: Mapping[int, Array]

@@ -17,6 +17,8 @@ _ELF_HEADER = struct.Struct("<4s36xQ10xHH2x")
 
 @dataclass(frozen=True)
 class ArraySpec:
+    """The name, shape and element type of one input or output."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -24,7 +26,9 @@ class ArraySpec:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`{symbol}_prepare(state, *inputs)` fills the state, `{symbol}_run(state, *inputs, *outputs)`
+    """The description that an exported library carries of itself.
+
+    `{symbol}_prepare(state, *inputs)` fills the state, `{symbol}_run(state, *inputs, *outputs)`
     reads it. `bindable` and `prepare_reads` are positions among the inputs.
     """
 

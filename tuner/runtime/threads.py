@@ -15,6 +15,8 @@ _SHARE_ALL_CORES = -3
 
 
 class _Pool(threading.local):
+    """The calling thread's TVM thread pool, as far as we know it."""
+
     size = 0
     is_inherited = False
     stand_in: ThreadPoolExecutor | None = None

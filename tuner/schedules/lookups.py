@@ -8,7 +8,10 @@ from db.records import Scope, StoredTrial
 
 @dataclass(frozen=True)
 class Lookup:
-    """`trial` is None for a miss, and `miss` then says why. `workload` is the task's label."""
+    """The result of looking for one function's stored schedule.
+
+    `trial` is None for a miss, and `miss` then says why. `workload` is the task's label.
+    """
 
     function: str
     workload: str | None
@@ -27,7 +30,7 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Report:
-    """Printing it gives a count, and a line for each function."""
+    """The lookups of one run of a pass. Printing it gives a count, and a line for each."""
 
     lookups: tuple[Lookup, ...] = ()
 

@@ -10,7 +10,7 @@ from tuner.schedules.spaces import SpaceChoice
 
 @dataclass(frozen=True)
 class Point:
-    """A worker schedules it, since a space may be slow or crash."""
+    """A point of a search space to measure. A worker schedules it, since a space may crash."""
 
     space: SpaceChoice
     params: Params

@@ -75,7 +75,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class SpaceOptions:
-    """`asked` is what `--space` names, or nothing for `auto`."""
+    """The spaces that a run may use. `asked` is what `--space` names, or nothing for `auto`."""
 
     automatic: tuple[SpaceChoice, ...]
     asked: tuple[SpaceChoice, ...] = ()

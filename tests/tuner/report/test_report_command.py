@@ -118,7 +118,7 @@ def test_bad_input_gets_one_line(arguments, message, stored, tmp_path, monkeypat
 def test_a_missing_extra_names_its_command(stored, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert _run(["report", "--db", str(stored), "-o", str(tmp_path / "r.html")]) == 2
-    assert "pip install 'schedule-tuner[report]'" in capsys.readouterr().err
+    assert "pip install '.[report]'" in capsys.readouterr().err
 
 
 def test_a_model_on_an_accelerator_says_what_ran_where(tmp_path):

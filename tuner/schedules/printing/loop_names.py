@@ -7,7 +7,7 @@ from typing import Any
 from tvm import s_tir
 
 from search_spaces import ir
-from tuner.schedules.printing.trace_calls import Handle, Instruction
+from tuner.schedules.printing.trace_calls import RandomVariable, TraceInstruction
 
 _UNNAMED_AXIS = re.compile(r"(v|ax|i)?\d+(_\w+)?")
 _LONGEST_FUSED_NAME = 24
@@ -37,12 +37,14 @@ def remapped_axes(index_map: Mapping[str, Any]) -> list[str]:
     return ["".join(dict.fromkeys(sources(result))) for result in index_map["results"]]
 
 
-def split_names(loop: Handle, name: str, steps: Sequence[Instruction]) -> dict[Handle, str]:
+def split_names(
+    loop: RandomVariable, name: str, steps: Sequence[TraceInstruction]
+) -> dict[RandomVariable, str]:
     """Names all that `loop` is split into, at once or in stages: `k_outer` to `k_inner`."""
     splits = {step.args[0]: step.outputs for step in steps if step.method == "split"}
     names = {}
 
-    def leaves(handle: Handle) -> list[Handle]:
+    def leaves(handle: RandomVariable) -> list[RandomVariable]:
         if handle not in splits:
             return [handle]
         names.update(dict.fromkeys(splits[handle], f"{name}_rest"))

@@ -20,7 +20,7 @@ _CANONICAL = re.compile(r"(?<![A-Za-z0-9])(stage|arg|temp)\d+(?![A-Za-z0-9])")
 
 
 class Identifiers:
-    """Hands out Python names, each only once."""
+    """A supply of Python names, which gives each only once."""
 
     def __init__(self, taken: Iterable[str] = RESERVED) -> None:
         self._taken = set(taken)
@@ -35,7 +35,10 @@ class Identifiers:
 
 
 class AuthorNames:
-    """TVM names what it adds after what is there, so `temp0_local` becomes `conv_local` too."""
+    """A table from a task's canonical names to those that its author gave.
+
+    TVM names what it adds after what is there, so `temp0_local` becomes `conv_local` too.
+    """
 
     def __init__(self, task: Task) -> None:
         buffers, blocks = Identifiers(), Identifiers(["root"])

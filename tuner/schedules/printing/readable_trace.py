@@ -11,7 +11,12 @@ from search_spaces.ir import PrimFunc
 from search_spaces.traces import apply_trace
 from tuner.schedules.printing.loop_names import axis_name, fused_name, remapped_axes, split_names
 from tuner.schedules.printing.names import AuthorNames, Identifiers
-from tuner.schedules.printing.trace_calls import Handle, Instruction, read_step, spell_call
+from tuner.schedules.printing.trace_calls import (
+    RandomVariable,
+    TraceInstruction,
+    read_step,
+    spell_call,
+)
 
 _RETURN_LISTS = {
     "get_loops",
@@ -25,11 +30,14 @@ _RETURN_LISTS = {
     "cache_index",
 }
 #: Stands for the whole function among the nodes of a replay.
-_BODY = Handle("")
+_BODY = RandomVariable("")
 
 
 class ReadableTrace:
-    """`func` is the function, under canonical names, that the trace starts from."""
+    """A stored trace, to be printed as the body of a Python function.
+
+    `func` is the function, under canonical names, that the trace starts from.
+    """
 
     def __init__(self, func: PrimFunc, trace: str, authors: AuthorNames) -> None:
         self._func, self._authors = func, authors
@@ -39,9 +47,9 @@ class ReadableTrace:
             read_step(step, decisions.get(i)) for i, step in enumerate(self._document["steps"])
         ]
         # By handle: a sampled number, the first handle of the same loop, and the names to try.
-        self._values: dict[Handle, str] = {}
-        self._aliases: dict[Handle, Handle] = {}
-        self._wishes: dict[Handle, tuple[str, ...]] = {}
+        self._values: dict[RandomVariable, str] = {}
+        self._aliases: dict[RandomVariable, RandomVariable] = {}
+        self._wishes: dict[RandomVariable, tuple[str, ...]] = {}
         self._final = self._replay(len(self._steps))
         for position, step in enumerate(self._steps):
             self._study(position, step)
@@ -54,7 +62,7 @@ class ReadableTrace:
         steps, used = self._live_steps()
         identifiers, names, wishes = Identifiers(), dict(self._values), dict(self._wishes)
 
-        def name_of(handle: Handle) -> str:
+        def name_of(handle: RandomVariable) -> str:
             return names[self._aliases.get(handle, handle)]
 
         lines = []
@@ -77,9 +85,9 @@ class ReadableTrace:
             lines.append(f"{f'({targets[0]},)' if is_single_item else ', '.join(targets)} = {call}")
         return lines
 
-    def _live_steps(self) -> tuple[list[Instruction], set[Handle]]:
-        live: list[Instruction] = []
-        used: set[Handle] = set()
+    def _live_steps(self) -> tuple[list[TraceInstruction], set[RandomVariable]]:
+        live: list[TraceInstruction] = []
+        used: set[RandomVariable] = set()
         for step in reversed(self._steps):
             only_asks = step.method.startswith(("get_", "sample_", "enter_postproc"))
             if not only_asks or not used.isdisjoint(step.outputs):
@@ -87,7 +95,7 @@ class ReadableTrace:
                 used |= {self._aliases.get(h, h) for h in step.inputs if h not in self._values}
         return live[::-1], used
 
-    def _study(self, position: int, step: Instruction) -> None:
+    def _study(self, position: int, step: TraceInstruction) -> None:
         if step.method == "sample_categorical":
             self._values[step.outputs[0]] = repr(step.args[0][step.args[-1]])
         elif step.method in ("sample_perfect_tile", "sample_partitioned_tile"):
@@ -101,7 +109,7 @@ class ReadableTrace:
                 if isinstance(node := self._final.get(handle), s_tir.SBlock):
                     self._wishes[handle] = (self._authors.of(node.name_hint),)
 
-    def _study_loops(self, position: int, step: Instruction) -> None:
+    def _study_loops(self, position: int, step: TraceInstruction) -> None:
         # Later steps destroy loops, so they can be seen only in a schedule that stops here.
         nodes = self._replay(position + 1)
         block = nodes[step.args[0]]
@@ -120,7 +128,7 @@ class ReadableTrace:
             axis = axis_name(loop, block, blocks, remapped)
             self._wishes[handle] = (axis, f"{self._authors.of(block.name_hint)}_{axis}")
 
-    def _replay(self, count: int) -> dict[Handle, Any]:
+    def _replay(self, count: int) -> dict[RandomVariable, Any]:
         """The blocks and loops that exist after the first steps, oldest handle first."""
         steps = self._document["steps"][:count]
         decisions = [entry for entry in self._document["decisions"] if entry[0] < count]

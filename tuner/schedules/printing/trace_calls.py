@@ -21,31 +21,33 @@ _OPERATORS = {"+": ast.Add, "-": ast.Sub, "*": ast.Mult, "//": ast.FloorDiv, "%"
 
 
 @dataclass(frozen=True)
-class Handle:
-    """A block, loop or sampled value that an earlier step returned."""
+class RandomVariable:
+    """A block, loop or sampled value that an earlier step returned, as TVM calls them all."""
 
     id: str
 
 
 @dataclass(frozen=True)
 class IndexMap:
-    """In the form that `search_spaces.traces` stores."""
+    """An index map, in the form that `search_spaces.traces` stores."""
 
     stored: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Instruction:
+class TraceInstruction:
+    """One step of a trace, as a call of a method of `s_tir.Schedule`."""
+
     method: str
     args: tuple[Any, ...]
-    outputs: tuple[Handle, ...]
+    outputs: tuple[RandomVariable, ...]
 
     @property
-    def inputs(self) -> list[Handle]:
+    def inputs(self) -> list[RandomVariable]:
         return _handles(self.args)
 
 
-def read_step(step: list[Any], decision: Any) -> Instruction:
+def read_step(step: list[Any], decision: Any) -> TraceInstruction:
     kind, stored_inputs, attrs, outputs = step
     if kind.lower() not in _METHODS:
         raise ScheduleError(f"the step {kind!r} has no Python form; export with --format trace")
@@ -68,10 +70,10 @@ def read_step(step: list[Any], decision: Any) -> Instruction:
             args = attrs[:1]
         case _:
             args = [*inputs, *attrs, *([] if decision is None else [decision])]
-    return Instruction(method, tuple(args), tuple(map(Handle, outputs)))
+    return TraceInstruction(method, tuple(args), tuple(map(RandomVariable, outputs)))
 
 
-def spell_call(instruction: Instruction, name_of: Callable[[Handle], str]) -> str:
+def spell_call(instruction: TraceInstruction, name_of: Callable[[RandomVariable], str]) -> str:
     """Such as `sch.split(k, [None, 8])`. Optional arguments are named, or left at their default."""
     _, *parameters = inspect.signature(
         getattr(s_tir.Schedule, instruction.method)
@@ -101,15 +103,15 @@ def _read_input(value: Any) -> Any:
         return value
     if value.startswith('"'):
         return value[1:-1]
-    return None if value == "None" else Handle(value)
+    return None if value == "None" else RandomVariable(value)
 
 
-def _handles(value: Any) -> list[Handle]:
+def _handles(value: Any) -> list[RandomVariable]:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
         return [handle for item in value for handle in _handles(item)]
-    return [value] if isinstance(value, Handle) else []
+    return [value] if isinstance(value, RandomVariable) else []
 
 
 def _buffer(index: int, is_written: int) -> tuple[str, int]:
@@ -123,9 +125,9 @@ def _pad_value(stored: Mapping[str, Any]) -> Any:
     return IndexMap(stored)
 
 
-def _spell(value: Any, name_of: Callable[[Handle], str]) -> str:
+def _spell(value: Any, name_of: Callable[[RandomVariable], str]) -> str:
     match value:
-        case Handle():
+        case RandomVariable():
             return name_of(value)
         case IndexMap(stored):
             fresh = Identifiers()

@@ -23,6 +23,8 @@ NOTABLE_SLOWDOWN = 1.2
 
 @dataclass(frozen=True)
 class StockChoice:
+    """A stored trial, and how many times slower stock TVM is expected to run it."""
+
     trial: StoredTrial
     slowdown: float
 

@@ -30,7 +30,10 @@ def unchecked_trial(space: str, candidate: Candidate, seconds: tuple[float, ...]
 
 
 class Recorder:
-    """`search` is what `tuner db runs` shows for these runs, of which each scope has one."""
+    """A writer of stock schedules into the database, with one run for each scope.
+
+    `search` is what `tuner db runs` shows for these runs.
+    """
 
     def __init__(self, store: Store, search: str) -> None:
         self._store, self._search = store, search
