@@ -203,7 +203,7 @@ def import_(
     threads: options.Threads = None,
 ) -> None:
     """Read a MetaSchedule JSON database, as unchecked trials. Repeating it adds nothing."""
-    from tuner.metaschedule.importing import import_database
+    from tuner.metaschedule.importer import import_database
 
     result = import_database(folder, db=db, target=target, device=device, threads=threads)
     by_reason: dict[tuple[str, str], list[int]] = {}

@@ -21,7 +21,7 @@ def report(
 ) -> None:
     """Write one HTML file that shows how tuning went. It needs no network."""
     dims = options.parse_dims(dim)
-    from tuner.report.writing import write_report
+    from tuner.report.writer import write_report
 
     tasks, trials = write_report(
         output, workload, db=db, target=target, device=device, threads=threads, dims=dims

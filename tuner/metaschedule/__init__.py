@@ -9,7 +9,7 @@ from tuner.errors import InputError, ScheduleError, TunerError
 
 if TYPE_CHECKING:
     from tuner.metaschedule.database import Database
-    from tuner.metaschedule.importing import import_database
+    from tuner.metaschedule.importer import import_database
     from tuner.metaschedule.measuring import Builder, Runner
     from tuner.metaschedule.search_strategy import SearchStrategy
     from tuner.metaschedule.space_generator import SpaceGenerator
@@ -23,7 +23,7 @@ _HOMES = {
     "Runner": "measuring",
     "SearchStrategy": "search_strategy",
     "SpaceGenerator": "space_generator",
-    "import_database": "importing",
+    "import_database": "importer",
 }
 
 keep_error_classes(DatabaseError, InputError, ScheduleError, TunerError)

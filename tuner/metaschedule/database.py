@@ -26,7 +26,7 @@ from tuner.schedules.stock.conversion import (
     workload_of,
 )
 from tuner.schedules.stock.ranking import choose_for_stock, why_not_for_stock
-from tuner.schedules.stock.recording import Recorder, checked_trial, unchecked_trial
+from tuner.schedules.stock.recorder import Recorder, checked_trial, unchecked_trial
 
 _EVERY = 2**31 - 1
 

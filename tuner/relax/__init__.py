@@ -8,20 +8,20 @@ from search_spaces.workarounds import keep_error_classes
 from tuner.errors import InputError, ScheduleError, TunerError
 
 if TYPE_CHECKING:
-    from tuner.relax.applying import ApplySchedules
-    from tuner.relax.legalizing import legalize_with
-    from tuner.relax.offloading import Offload
+    from tuner.relax.apply_schedules import ApplySchedules
+    from tuner.relax.extern_kernels import legalize_with
+    from tuner.relax.offload import Offload
     from tuner.schedules.lookups import Lookup, Report
 
 __all__ = ["ApplySchedules", "Lookup", "Offload", "Report", "legalize_with"]
 
 # Each is imported on first use, so that a hand-written kernel needs no database or search space.
 _HOMES = {
-    "ApplySchedules": "tuner.relax.applying",
+    "ApplySchedules": "tuner.relax.apply_schedules",
     "Lookup": "tuner.schedules.lookups",
-    "Offload": "tuner.relax.offloading",
+    "Offload": "tuner.relax.offload",
     "Report": "tuner.schedules.lookups",
-    "legalize_with": "tuner.relax.legalizing",
+    "legalize_with": "tuner.relax.extern_kernels",
 }
 
 keep_error_classes(DatabaseError, InputError, ScheduleError, TunerError)

@@ -11,7 +11,7 @@ from tuner.display.figures import short_time, whole
 from tuner.display.placement import runs_on
 from tuner.report import charts, learning
 from tuner.report.history import History, Member
-from tuner.report.reopening import Originals
+from tuner.report.originals import Originals
 from tuner.report.templating import render
 from tuner.report.utilization import Peaks, Utilization
 from tuner.report.winner import Winner, describe_winner

@@ -8,7 +8,7 @@ from db.records import Scope, StoredTrial
 from search_spaces.task import Task
 from tuner.measure.measurer import Measurer
 from tuner.schedules.results import candidate_of
-from tuner.schedules.stock.recording import checked_trial
+from tuner.schedules.stock.recorder import checked_trial
 
 _BEST_FEW = 4
 

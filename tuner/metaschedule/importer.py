@@ -19,7 +19,7 @@ from tuner.metaschedule.stock_files import (
     read_record,
 )
 from tuner.schedules.stock.conversion import IMPORTED_SPACE
-from tuner.schedules.stock.recording import Recorder, unchecked_trial
+from tuner.schedules.stock.recorder import Recorder, unchecked_trial
 from tuner.system.faults import Fault
 from tuner.system.limits import Limits, Stop
 from tuner.system.paths import expand_home

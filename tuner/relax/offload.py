@@ -28,7 +28,7 @@ from tuner.measure.options import DeviceOptions
 from tuner.measure.tvm_targets import stored_device
 from tuner.relax.calls import Lowered
 from tuner.relax.external_modules import compile_c, with_library
-from tuner.relax.replacing import replace_tasks
+from tuner.relax.replacer import replace_tasks
 from tuner.relax.stored import StoredSchedules, opened
 from tuner.schedules.lookups import Report
 from tuner.schedules.spaces import default_candidate

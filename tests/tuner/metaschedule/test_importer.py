@@ -14,7 +14,7 @@ from db.records import Scope
 from tuner.cli.db import app
 from tuner.measure.measurer import open_measurer
 from tuner.metaschedule import import_database
-from tuner.metaschedule.importing import RECORDS, WORKLOADS
+from tuner.metaschedule.importer import RECORDS, WORKLOADS
 from tuner.tuning.rechecking import recheck_best
 from tuner.workloads.loading import load_workload
 

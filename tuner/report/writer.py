@@ -35,8 +35,8 @@ def write_report(
         histories, members = read_histories(store, wanted), read_members(store)
         if not histories:
             raise InputError(f"{store.location} holds no such trials; run `tuner tune` first")
+    from tuner.report.originals import Originals
     from tuner.report.page import render_page
-    from tuner.report.reopening import Originals
     from tuner.schedules.targets import open_target
     from tuner.workloads.loading import load_workload
 

@@ -13,7 +13,7 @@ from search_spaces.task import Task
 from tuner.measure.tvm_targets import cpu_target, stored_device
 from tuner.relax.calls import Lowered
 from tuner.relax.external_modules import libraries_of, with_library
-from tuner.relax.replacing import replace_tasks
+from tuner.relax.replacer import replace_tasks
 from tuner.relax.stored import StoredSchedules, opened
 from tuner.schedules.lookups import Report
 
