@@ -6,6 +6,7 @@ import os
 import numpy as np
 import tvm
 
+from search_spaces.workarounds import view_as
 from tuner.checking.error_bounds import Array, numpy_type
 
 ALIGNMENT = 64
@@ -28,7 +29,7 @@ class GuardedArray:
         self.array: Array = self._bytes.view(numpy_type(dtype)).reshape(shape)
         # NumPy cannot export bfloat16, so every array crosses as bytes.
         self._owner = tvm.runtime.from_dlpack(self._bytes)
-        self.tensor = self._owner._create_view(shape, dtype)
+        self.tensor = view_as(self._owner, shape, dtype)
 
     @classmethod
     def holding(cls, values: Array) -> "GuardedArray":
