@@ -36,7 +36,7 @@ class Postgres(Backend):
             engine = create_engine(url, connect_args={"client_encoding": "utf8"})
         except ImportError:
             raise DatabaseError(
-                "PostgreSQL needs the psycopg driver; run: pip install 'schedule-tuner[postgres]'"
+                "PostgreSQL needs the psycopg driver; in the clone, run: pip install '.[postgres]'"
             ) from None
         except ArgumentError:
             raise DatabaseError(

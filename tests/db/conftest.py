@@ -91,7 +91,7 @@ def postgres():
     try:
         import psycopg  # noqa: F401
     except ImportError:
-        missing("no PostgreSQL driver: pip install 'schedule-tuner[postgres]'")
+        missing("no PostgreSQL driver: pip install '.[postgres]'")
     with tempfile.TemporaryDirectory(prefix="tuner-postgres-") as folder:
         server = PostgresServer(Path(initdb).resolve().parent, Path(folder))
         try:

@@ -35,7 +35,7 @@ def test_a_connection_that_cannot_be_made_is_not_waited_for(postgres, caplog):
 
 def test_a_missing_driver_is_reported_with_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    assert "schedule-tuner[postgres]" in refusal("postgresql://me:hunter2@127.0.0.1/results")
+    assert ".[postgres]" in refusal("postgresql://me:hunter2@127.0.0.1/results")
 
 
 def test_an_empty_foreign_or_newer_database_is_refused(postgres):

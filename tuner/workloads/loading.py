@@ -50,7 +50,7 @@ def _read_file(file: WorkloadFile) -> Graph:
             raise
         raise InputError(
             f"reading {suffix} files needs the package {error.name}; "
-            f"run: pip install 'schedule-tuner[{kind.extra}]'"
+            f"in the clone, run: pip install '.[{kind.extra}]'"
         ) from None
     return reader.read(file)
 

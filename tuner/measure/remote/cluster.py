@@ -39,7 +39,9 @@ def open_cluster_pool(address: str, limits: Limits | None = None) -> Pool:
     try:
         import distributed
     except ImportError:
-        raise InputError("--cluster needs Dask; pip install 'schedule-tuner[cluster]'") from None
+        raise InputError(
+            "--cluster needs Dask; in the clone, run: pip install '.[cluster]'"
+        ) from None
     # It would print a traceback for each fault that is dealt with here.
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     address = f"{scheme or 'tcp'}://{place.rstrip('/')}"

@@ -325,4 +325,4 @@ def test_a_missing_extra_names_its_command(tmp_path, capfd, monkeypatch):
     path = Model(x=[2]).save(tmp_path, "x")
     monkeypatch.setitem(sys.modules, "onnx", None)
     monkeypatch.delitem(sys.modules, "tuner.workloads.onnx.reader", raising=False)
-    assert_refused(path, "pip install 'schedule-tuner[onnx]'", capfd)
+    assert_refused(path, "pip install '.[onnx]'", capfd)
