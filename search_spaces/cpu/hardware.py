@@ -3,16 +3,15 @@
 import difflib
 import json
 import platform
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm.target import codegen
 
+from search_spaces.cpu.cpuinfo import CpuInfo, cache_bytes
 from search_spaces.errors import NotApplicable, TargetError
 
 # The first triple that knows a CPU's name decides its architecture.
@@ -57,7 +56,10 @@ _JSON_KEYS = {"kind", "mtriple", "mcpu", "mattr", "mabi", "num-cores", "keys", "
 
 @dataclass(frozen=True)
 class Cpu:
-    """`attributes` add to or take from the features of `name`, as in `+dotprod` or `-avx512f`."""
+    """A CPU model as LLVM names it, with the sizes of its caches.
+
+    `attributes` add to or take from the features of `name`, as in `+dotprod` or `-avx512f`.
+    """
 
     architecture: str
     name: str
@@ -132,14 +134,14 @@ def host_architecture() -> str:
 
 
 def host_flags() -> frozenset[str] | None:
-    return flags_in(_read("/proc/cpuinfo"))
+    return CpuInfo().flags
 
 
 def host_cpu() -> Cpu:
     if host_architecture() not in _TRIPLES:
         raise TargetError(f"{host_architecture()} is not supported; use {', '.join(_TRIPLES)}")
     cpu = machine_cpu(host_architecture(), str(codegen.llvm_get_system_cpu()), host_flags())
-    return with_caches(cpu, cache_bytes(_read))
+    return with_caches(cpu, cache_bytes())
 
 
 def machine_cpu(architecture: str, name: str, flags: frozenset[str] | None) -> Cpu:
@@ -153,36 +155,12 @@ def machine_cpu(architecture: str, name: str, flags: frozenset[str] | None) -> C
     return Cpu(architecture, name, tuple(sorted(attributes)))
 
 
-def flags_in(cpuinfo: str) -> frozenset[str] | None:
-    """The flags in the text of /proc/cpuinfo, or None where there is no such list."""
-    listed = re.search(r"^(?:flags|Features)\s*:(.*)$", cpuinfo, re.MULTILINE)
-    return frozenset(listed[1].split() if listed else ()) or None
-
-
 def missing_flags(cpu: Cpu, flags: frozenset[str] | None) -> list[str]:
     return [flag for flag in cpu.required_flags if flags and flag not in flags]
 
 
-def cache_bytes(read: Callable[[str], str], number: int = 0) -> dict[int, int]:
-    """One CPU's data caches by level. `read` gives a file's text, or nothing if it is missing."""
-    sizes = {}
-    for index in range(3):
-        cache = f"/sys/devices/system/cpu/cpu{number}/cache/index{index}"
-        level, kind, size = (read(f"{cache}/{name}").strip() for name in ("level", "type", "size"))
-        if level in ("1", "2") and kind != "Instruction" and re.fullmatch(r"[1-9]\d*K", size):
-            sizes[int(level)] = int(size[:-1]) * 1024
-    return sizes
-
-
 def with_caches(cpu: Cpu, sizes: Mapping[int, int]) -> Cpu:
     return replace(cpu, l1_bytes=sizes.get(1, Cpu.l1_bytes), l2_bytes=sizes.get(2, Cpu.l2_bytes))
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""
 
 
 def _from_json(text: str) -> Cpu:

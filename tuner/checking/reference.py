@@ -25,18 +25,21 @@ from tuner.checking.error_bounds import (
 )
 from tuner.checking.evaluator import evaluate, sum_error
 from tuner.checking.inputs import make_inputs
-from tuner.errors import InputError, ScheduleError
+from tuner.errors import ScheduleError
+from tuner.graph.memory import require_bytes
 from tuner.system import workers
 from tuner.system.faults import Fault
 from tuner.system.limits import Limits, Stop
-from tuner.system.machine import total_memory
 
 __all__ = ["Expected", "count_operations", "expect", "make_inputs", "require_memory"]
 
 
 @dataclass(frozen=True)
 class Expected:
-    """`poison` is what each output must hold before the call, so that an unwritten part shows."""
+    """A task's right outputs, with their error bounds for any error factor.
+
+    `poison` is what each output must hold before the call, so that an unwritten part shows.
+    """
 
     poison: Mapping[int, Array]
     estimates: Callable[[float], Mapping[int, Estimate]]
@@ -71,7 +74,7 @@ def expect(task: Task, inputs: Mapping[int, Array]) -> Expected:
     return Expected({i: _unlike(found[i].value, dtypes[i]) for i in found}, estimates)
 
 
-def require_memory(task: Task) -> None:
+def require_memory(task: Task, what: str = "this workload") -> None:
     """Raises InputError if measuring the task needs more memory than this machine has."""
     blocks = ir.collect(task.func.body, s_tir.SBlock)
     computed = [buffer for block in blocks for buffer in block.alloc_buffers]
@@ -80,11 +83,7 @@ def require_memory(task: Task) -> None:
     # float64, with its error bound and the temporaries of the comparison.
     needed = sum(_bytes(task.func.params[i], 3, 0) for i in task.inputs)
     needed += sum(_bytes(buffer, 2, 32) for buffer in computed)
-    if needed > total_memory():
-        raise InputError(
-            f"measuring this workload needs {needed / 2**30:,.1f} GiB of memory and this machine "
-            f"has {total_memory() / 2**30:,.1f} GiB; use smaller sizes"
-        )
+    require_bytes(what, needed, "to be checked")
 
 
 def count_operations(task: Task) -> int:

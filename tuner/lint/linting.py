@@ -89,17 +89,7 @@ def _see_neighbours(path: Path) -> None:
 
 def _call(worker: Worker, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
     try:
-        result = worker.call(seconds, Stop(), _attempt, function, *arguments)
+        # An error's kind decides the exit status, so it must not become a fault.
+        return worker.call(seconds, Stop(), function, *arguments, raises=(TunerError,))
     except Fault as fault:
         raise ScheduleError(str(fault)) from None
-    if isinstance(result, TunerError):
-        raise result
-    return result
-
-
-def _attempt(function: Callable[..., T], *arguments: Any) -> T | TunerError:
-    # A worker would turn these into faults, and their kind decides the exit status.
-    try:
-        return function(*arguments)
-    except TunerError as error:
-        return error

@@ -12,10 +12,9 @@ from search_spaces.candidate import Candidate
 from tuner.measure import build_steps
 from tuner.measure.device import Artifact, Compiler, Executable, Job
 from tuner.schedules.outcomes import Point
-from tuner.system.faults import Fault, with_second_chance
+from tuner.system.faults import Fault
 from tuner.system.limits import Limits, Stop
 from tuner.system.machine import available_cores
-from tuner.system.machine_lock import turn
 from tuner.system.recent import Recent
 from tuner.system.workers import Worker
 
@@ -50,15 +49,9 @@ class LocalPool:
             self._idle.put(worker)
 
     def call(self, seconds: float, stop: Stop, function: Callable[..., T], *arguments: Any) -> T:
-        def attempt() -> T:
-            worker.start(stop)
-            with turn(stop, alone=False):
-                return worker.call(seconds, stop, function, *arguments)
-
         worker = self._idle.get()
         try:
-            worker.retire_if_old()
-            return with_second_chance(attempt)
+            return worker.run(seconds, stop, function, *arguments)
         finally:
             self._idle.put(worker)
 

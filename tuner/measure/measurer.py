@@ -15,11 +15,12 @@ from search_spaces.target import Target
 from search_spaces.task import Task
 from tuner.checking.reference import count_operations
 from tuner.errors import InputError
-from tuner.measure.builder import MAX_BUILD_WORKERS as MAX_BUILD_WORKERS
+from tuner.measure import build_steps
 from tuner.measure.builder import Builder, Built, Pool, local_pool
 from tuner.measure.device import Device, Executable, Job, OtherMachine, Timings
 from tuner.measure.device_pool import Roster
 from tuner.measure.devices import open_devices
+from tuner.measure.local import runner
 from tuner.measure.options import DeviceOptions
 from tuner.schedules.outcomes import Outcome, Point
 from tuner.schedules.targets import open_target
@@ -35,28 +36,34 @@ LEADER_MARGIN = 1.25
 
 def open_measurer(
     *,
-    target: str | None,
+    target: str | Target | None,
     devices: Sequence[str],
     threads: int | None,
     seed: int,
     options: DeviceOptions | None = None,
     cluster: str | None = None,
 ) -> "Measurer":
-    """Raises InputError for an unknown device, or a target that it cannot run."""
+    """`target` is the text of `--target`, or a target that is to be used as it is.
+
+    Raises InputError for an unknown device, or a target that it cannot run.
+    """
     if threads is not None and threads < 1:
         raise InputError(f"--threads is {threads}; give 1 or more")
     options = options or DeviceOptions()
     with contextlib.ExitStack() as on_error:
-        opened = open_devices(devices, open_target(target, threads or 1), options)
+        asked = open_target(target, threads or 1) if isinstance(target, str | None) else target
+        opened = open_devices(devices, asked, options)
         for device in opened:
             on_error.callback(device.close)
-        resolved = open_target(target, threads or opened[0].cores)
-        if isinstance(opened[0], OtherMachine) and isinstance(resolved, CpuTarget):
-            is_host = (target or "host").strip().lower() == "host"
-            resolved = opened[0].own_target(resolved, is_host=is_host)
+        resolved = asked
+        if isinstance(target, str | None):
+            resolved = open_target(target, threads or opened[0].cores)
+            if isinstance(opened[0], OtherMachine) and isinstance(resolved, CpuTarget):
+                is_host = (target or "host").strip().lower() == "host"
+                resolved = opened[0].own_target(resolved, is_host=is_host)
         for device in opened:
             device.require_runnable(resolved)
-        prewarm()
+        prewarm(build_steps.__name__, runner.__name__, open_target.__module__)
         pool = _open_pool(cluster, options.limits)
         on_error.pop_all()
     return Measurer(resolved, opened, pool, seed, options.limits)

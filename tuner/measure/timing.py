@@ -47,6 +47,17 @@ def time_round(sample: Sample, first: float, seconds: float) -> float:
     return statistics.median(samples)
 
 
+def time_calls(call: Callable[[], object], seconds: float, at_least: int) -> list[float]:
+    """The seconds of each call after a warm-up, for calls too long for Python's cost to show."""
+    call()
+    timings: list[float] = []
+    while len(timings) < at_least or sum(timings) < seconds:
+        start = time.perf_counter()
+        call()
+        timings.append(time.perf_counter() - start)
+    return timings
+
+
 def thread_pool_settings(threads: int) -> dict[str, str]:
     """The environment of a process that times kernels."""
     return {

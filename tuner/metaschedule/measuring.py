@@ -1,9 +1,11 @@
 """Our measuring as a MetaSchedule Builder and Runner."""
 
 import contextlib
+import functools
 import shutil
 import statistics
 import tempfile
+import threading
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cachetools import LRUCache
 from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
@@ -20,9 +23,8 @@ from search_spaces.candidate import Candidate
 from search_spaces.errors import ReplayError
 from search_spaces.workarounds import tasks_being_tuned
 from tuner.errors import InputError
-from tuner.graph.task_graph import Workload
-from tuner.measure.builder import LocalPool, step
-from tuner.measure.measurer import MAX_BUILD_WORKERS, Measurer, open_measurer
+from tuner.measure.builder import local_pool, step
+from tuner.measure.measurer import Measurer, open_measurer
 from tuner.metaschedule import verdicts
 from tuner.metaschedule.artifacts import build_artifact
 from tuner.metaschedule.stock_target import StockTarget
@@ -30,8 +32,6 @@ from tuner.schedules.outcomes import Outcome
 from tuner.schedules.stock.conversion import candidate_from_stock, workload_of
 from tuner.system.faults import Fault
 from tuner.system.limits import Limits, Stop
-from tuner.system.machine import available_cores
-from tuner.system.recent import Recent
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class _Subject:
 
 
 # What our builder has built, by path, for a runner that is called outside a tuning run.
-_built: Recent[str, _Subject] = Recent(1024)
+_built: LRUCache[str, _Subject] = LRUCache(1024)
+_built_lock = threading.Lock()
 
 
 @derived_object
@@ -58,7 +59,7 @@ class Builder(ms.builder.PyBuilder):
     def __init__(self, *, device: str | None = None) -> None:
         self._optional = device is None
         self._checker = _Checker([] if device is None else [device])
-        self._pool = LocalPool(min(available_cores(), MAX_BUILD_WORKERS))
+        self._pool = local_pool()
         weakref.finalize(self, self._pool.close)
 
     def build(self, build_inputs: Sequence[Any]) -> list[Any]:
@@ -99,7 +100,8 @@ class Builder(ms.builder.PyBuilder):
             if not isinstance(error, Fault):
                 raise
             return ms.builder.BuilderResult(None, f"{error.status}: {error}")
-        _built.put(str(path), subject)
+        with _built_lock:
+            _built[str(path)] = subject
         return ms.builder.BuilderResult(str(path), None)
 
 
@@ -118,7 +120,9 @@ class Runner(ms.runner.PyRunner):
         running = {path: subject for subject, path in _running_candidates()}
         subjects = []
         for path in (str(given.artifact_path) for given in runner_inputs):
-            if (subject := running.get(path) or _built.get(path)) is None:
+            with _built_lock:
+                subject = running.get(path) or _built.get(path)
+            if subject is None:
                 raise InputError(
                     f"nothing says what {path} should compute; use this Runner in tune_tir, "
                     "tune_relax or tune_tasks, or build with tuner.metaschedule.Builder"
@@ -137,7 +141,7 @@ class _Checker:
     def __init__(self, devices: Sequence[str]) -> None:
         self._devices = devices
         self._measurers: dict[StockTarget, Measurer] = {}
-        self._workloads: Recent[Any, Workload] = Recent(256)
+        self._workload_of = functools.lru_cache(256)(workload_of)
         self._best: dict[Scope, float] = {}
         weakref.finalize(self, _close_all, self._measurers)
 
@@ -165,9 +169,7 @@ class _Checker:
     def _check_task(
         self, original: Any, target: StockTarget, schedules: list[Any]
     ) -> list[Outcome]:
-        workload = self._workloads.get(original) or self._workloads.put(
-            original, workload_of(original)
-        )
+        workload = self._workload_of(original)
         (distinct,), measurer = workload.tasks, self._measurer(target)
         scope = Scope(distinct.record.workload_id, target.key, measurer.device_name, target.threads)
         found: dict[int, Outcome] = {}
@@ -192,11 +194,9 @@ class _Checker:
 
     def _measurer(self, target: StockTarget) -> Measurer:
         if target not in self._measurers:
-            measurer = open_measurer(
-                target=target.key, devices=self._devices, threads=target.threads, seed=0
+            self._measurers[target] = open_measurer(
+                target=target, devices=self._devices, threads=target.threads, seed=0
             )
-            measurer.target = target
-            self._measurers[target] = measurer
         return self._measurers[target]
 
 

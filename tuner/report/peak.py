@@ -1,6 +1,5 @@
 """The most that this machine computes per second, measured with loops that touch no memory."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +15,8 @@ from search_spaces.target import Target
 from tuner.checking.arrays import GuardedArray
 from tuner.errors import InputError
 from tuner.exporting.program_check import why_not_run
+from tuner.measure.timing import time_calls
 from tuner.system.limits import Stop
-from tuner.system.machine_lock import turn
 from tuner.system.workers import Worker
 
 _ROUNDS = 200_000
@@ -42,9 +41,7 @@ def measure_peak(target: Target) -> Peak:
         raise InputError(f"the peak of {target.key} cannot be measured, as {reason}; use host")
     environment = {"TVM_NUM_THREADS": str(target.threads), "TVM_BIND_THREADS": "0"}
     with Worker(environment) as worker:
-        worker.start(Stop())
-        with turn(Stop(), alone=True):
-            return worker.call(_PATIENCE_SECONDS, Stop(), _measure, target)
+        return worker.call(_PATIENCE_SECONDS, Stop(), _measure, target, lock="exclusive")
 
 
 def peak_loop(target: CpuTarget, dtype: str) -> tuple[Callable[[], None], int] | None:
@@ -74,14 +71,7 @@ def _measure(target: CpuTarget) -> Peak:
 
 
 def _best_rate(call: Callable[[], None], operations: int) -> float:
-    call()
-    times: list[float] = []
-    end = time.perf_counter() + _SECONDS
-    while len(times) < 5 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return operations / min(times)
+    return operations / min(time_calls(call, _SECONDS, at_least=5))
 
 
 def _built_loop(

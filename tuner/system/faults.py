@@ -29,18 +29,18 @@ class Fault(Exception):
 
 
 class Abandoned(Exception):
-    """The caller's time is up, or it has stopped listening. Nothing is known of the candidate."""
+    """The end of work whose caller is out of time or has left. It says nothing of a candidate."""
 
 
 class DeviceLost(TunerError):
-    """A device went away through no fault of the candidate, which another device may take."""
+    """The loss of a device through no fault of the candidate, which another device may take."""
 
 
 class Reconnecting(Exception):
-    """A device hands its work back, and can take more once its `preload` has returned."""
+    """A device's return of its work. It can take more once its `preload` has returned."""
 
 
-def with_second_chance(attempt: Callable[[], T]) -> T:
+def retry_on_crash(attempt: Callable[[], T]) -> T:
     """A worker may die of an earlier candidate's damage, or be killed, so one crash is no proof."""
     try:
         return attempt()

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class _NoTorchForTvm:
-    """TVM imports PyTorch wherever it is installed. Anyone else who asks for it gets it."""
+    """An import hook that keeps TVM from importing PyTorch. Anyone else who asks gets it."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> None:

@@ -19,7 +19,7 @@ def _patience() -> float:
 
 @dataclass(frozen=True)
 class Limits:
-    """Seconds after which a step counts as hung. Waiting for a worker or a turn is not counted."""
+    """The seconds after which a step counts as hung, without any wait for a worker or a lock."""
 
     schedule: float = 15.0
     build: float = 30.0
@@ -41,7 +41,7 @@ class Limits:
 
 
 class Stop:
-    """Ends the work of one call, at its deadline (of `time.monotonic`) or when it is set."""
+    """A signal that ends one call's work, at its deadline (of `time.monotonic`) or when set."""
 
     def __init__(self, deadline: float | None = None) -> None:
         self._deadline = math.inf if deadline is None else deadline

@@ -5,14 +5,13 @@ import math
 import os
 import platform
 import re
-from collections.abc import Callable, Collection
 from pathlib import Path
+
+from search_spaces.cpu.cpuinfo import CpuInfo, Read, read_local
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 #: Entries of /proc/cpuinfo that no reboot or kernel update changes.
 STABLE_FACTS = ("vendor_id", "cpu family", "model", "stepping", "cache size", "CPU part")
-#: Gives a file's text, on this machine or another, and is empty for one that is missing.
-Read = Callable[[str], str]
 
 
 def local_device_name() -> str:
@@ -21,11 +20,7 @@ def local_device_name() -> str:
     The digest also covers the CPU's family, stepping and cache, so a virtual machine that moves to
     other hardware gets a new name. Nothing that a reboot or a kernel update changes is in it.
     """
-    host, cpuinfo = _host_name(), _text("/proc/cpuinfo")
-
-    def fact(key: str) -> str:
-        return next(iter(cpuinfo_values(cpuinfo, key)), "")
-
+    host, fact = _host_name(), CpuInfo().first
     model = fact("model name") or fact("uarch") or platform.machine()
     described = [host, platform.machine(), model, *map(fact, STABLE_FACTS)]
     digest = hashlib.sha256("\n".join(described).encode()).hexdigest()[:6]
@@ -36,22 +31,10 @@ def short_model(model: str) -> str:
     return " ".join(re.sub(r"\((R|TM)\)|@.*|\b(\d+-Core|CPU|Processor)\b", " ", model).split())
 
 
-def cpuinfo_values(cpuinfo: str, key: str, cpus: Collection[int] | None = None) -> list[str]:
-    """What the text of /proc/cpuinfo gives for the key, for all CPUs or for those numbers."""
-    values, is_wanted = [], True
-    for line in cpuinfo.splitlines():
-        name, _, value = (part.strip() for part in line.partition(":"))
-        if name == "processor" and value.isdigit():
-            is_wanted = cpus is None or int(value) in cpus
-        elif name == key and is_wanted:
-            values.append(value)
-    return values
-
-
 def available_cores() -> int:
     """The logical CPUs that this process may use, within its affinity and its cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores_within_quota(cores or 1, _text)
+    return cores_within_quota(cores or 1, read_local)
 
 
 def cores_within_quota(cores: int, read: Read) -> int:
@@ -66,10 +49,10 @@ def cores_within_quota(cores: int, read: Read) -> int:
 
 def total_memory() -> int:
     """The bytes of memory that this process may use, within its cgroup's limit."""
-    files = [folder / "memory.max" for folder in _cgroups(_text)]
+    files = [folder / "memory.max" for folder in _cgroups(read_local)]
     files.append(CGROUP_ROOT / "memory/memory.limit_in_bytes")
     physical = math.prod(os.sysconf(name) for name in ("SC_PAGE_SIZE", "SC_PHYS_PAGES"))
-    return min([physical, *(limit for file in files for limit in _numbers(file, _text))])
+    return min([physical, *(limit for file in files for limit in _numbers(file, read_local))])
 
 
 def _host_name() -> str:
@@ -88,10 +71,3 @@ def _cgroups(read: Read) -> list[Path]:
 
 def _numbers(file: Path, read: Read) -> list[int]:
     return [int(word) for word in read(str(file)).split() if word.isdigit()]
-
-
-def _text(path: str) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""

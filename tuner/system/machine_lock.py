@@ -1,4 +1,4 @@
-"""Lets the tuners on one machine take turns: all may build at once, but one times alone."""
+"""A lock among the tuners on one machine: all may build at once, but one times alone."""
 
 import contextlib
 import fcntl
@@ -17,11 +17,12 @@ _stuck = False
 
 
 @contextlib.contextmanager
-def turn(stop: Stop, *, alone: bool) -> Iterator[None]:
+def hold(stop: Stop, *, exclusive: bool) -> Iterator[None]:
+    """Timing holds the lock exclusively, and all other work shares it."""
     with contextlib.ExitStack() as held:
         with contextlib.ExitStack() as gate:
             _lock(gate, GATE, fcntl.LOCK_EX, stop)
-            _lock(held, CORES, fcntl.LOCK_EX if alone else fcntl.LOCK_SH, stop)
+            _lock(held, CORES, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, stop)
         yield
 
 

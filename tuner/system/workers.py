@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, Literal, Self, TypeVar
 
 import psutil
 
 from tuner.errors import TunerError
-from tuner.system import zygote
-from tuner.system.faults import Fault
+from tuner.system import machine_lock, zygote
+from tuner.system.faults import Fault, retry_on_crash
 from tuner.system.limits import Stop
 from tuner.system.machine import total_memory
 
@@ -39,6 +39,8 @@ _BOOT = (
 
 
 class _Zygote:
+    """The tuner's handle on the process that forks the workers."""
+
     def __init__(self) -> None:
         self.control, theirs = socket.socketpair()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -66,9 +68,15 @@ _zygote: _Zygote | None = None
 _zygote_lock = threading.Lock()
 
 
-def prewarm() -> None:
-    """Starts the process that workers are forked from, so that it imports TVM while we do."""
-    _running_zygote()
+def prewarm(*modules: str) -> None:
+    """Starts the process that workers are forked from, so that it imports TVM while we do.
+
+    It also imports `modules`, which the workers that start later then need not.
+    """
+    control = _running_zygote().control
+    with contextlib.suppress(OSError):  # if it has died, starting a worker says why
+        for name in modules:
+            control.sendall(zygote.request(name))
 
 
 def in_worker() -> bool:
@@ -103,7 +111,7 @@ os.register_at_fork(after_in_child=_forget_zygote)
 
 
 class Worker:
-    """One process at a time, started by the first call and again after any that ended it."""
+    """A crash-isolated process, started by the first call and again after any that ended it."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._environment = dict(environment or {})
@@ -138,20 +146,42 @@ class Worker:
                 self.close()
                 raise
 
-    def call(self, seconds: float, stop: Stop, function: Callable[..., T], *arguments: Any) -> T:
-        """Raises Fault if the function fails, crashes or hangs, and Abandoned on `stop`."""
+    def call(
+        self,
+        seconds: float,
+        stop: Stop,
+        function: Callable[..., T],
+        *arguments: Any,
+        lock: Literal["shared", "exclusive"] | None = None,
+        raises: tuple[type[Exception], ...] = (),
+    ) -> T:
+        """Raises Fault if the function fails, crashes or hangs, and Abandoned on `stop`.
+
+        `lock` is how the machine lock is held meanwhile. Neither waiting for it nor starting the
+        process counts towards `seconds`. An error of a type in `raises` is raised as it is.
+        """
         stop.check()
-        if self._process is None:
+        if lock or self._process is None:
             self.start(stop)
         assert self._process is not None
-        try:
-            succeeded, result = self._process.exchange(seconds, stop, function, arguments)
-        except BaseException:
-            self.close()
-            raise
+        with contextlib.ExitStack() as held:
+            if lock:
+                held.enter_context(machine_lock.hold(stop, exclusive=lock == "exclusive"))
+            try:
+                succeeded, result = self._process.exchange(
+                    seconds, stop, (function, arguments, raises)
+                )
+            except BaseException:
+                self.close()
+                raise
         if not succeeded:
             raise result
         return result
+
+    def run(self, seconds: float, stop: Stop, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls an untimed function that needs no earlier call, and once more if it crashes."""
+        self.retire_if_old()
+        return retry_on_crash(lambda: self.call(seconds, stop, function, *arguments, lock="shared"))
 
     def retire_if_old(self) -> None:
         if self._process is not None and self._process.calls >= CALLS_PER_WORKER:
@@ -164,16 +194,18 @@ class Worker:
 
 
 class _Process:
+    """The tuner's handle on one forked process."""
+
     def __init__(self, source: _Zygote) -> None:
         self.calls = 0
         self._watched: Any = None
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         ours, channel = socket.socketpair()
         self.channel = Connection(ours.detach())
-        self._leash, leash = socket.socketpair()
-        with channel, leash:
-            fds = [channel.fileno(), self._log.fileno(), leash.fileno()]
-            socket.send_fds(source.control, [b"w"], fds)
+        self._liveness, liveness = socket.socketpair()
+        with channel, liveness:
+            fds = [channel.fileno(), self._log.fileno(), liveness.fileno()]
+            socket.send_fds(source.control, [zygote.request()], fds)
 
     def prepare(self, environment: Mapping[str, str], stop: Stop) -> None:
         self._wait(START_SECONDS, stop)
@@ -184,12 +216,12 @@ class _Process:
         with contextlib.suppress(OSError):
             folder = Path.cwd()
         setting = ({**os.environ, **_ONE_THREAD, **environment}, _import_path(), folder)
-        self.exchange(START_SECONDS, stop, _adopt, setting)
+        self.exchange(START_SECONDS, stop, (_adopt, setting, ()))
 
-    def exchange(self, seconds: float, stop: Stop, function: Any, arguments: Any) -> Any:
+    def exchange(self, seconds: float, stop: Stop, request: tuple[Any, ...]) -> Any:
         self._log.truncate(0)
         try:
-            self.channel.send((function, arguments))
+            self.channel.send(request)
             self._wait(seconds, stop)
             reply = self.channel.recv()
         except (EOFError, OSError):
@@ -199,7 +231,7 @@ class _Process:
 
     def close(self) -> None:
         self._end()
-        for each in (self.channel, self._leash, self._log):
+        for each in (self.channel, self._liveness, self._log):
             each.close()
 
     def _wait(self, seconds: float, stop: Stop) -> None:
@@ -222,10 +254,10 @@ class _Process:
     def _end(self) -> int | None:
         """Has the process killed if it still lives, and returns its exit code."""
         try:
-            self._leash.shutdown(socket.SHUT_WR)
+            self._liveness.shutdown(socket.SHUT_WR)
             # Until it has been forked there is nothing to wait for.
-            self._leash.settimeout(10 if self._watched else 0)
-            return int(self._leash.recv(16))
+            self._liveness.settimeout(10 if self._watched else 0)
+            return int(self._liveness.recv(16))
         except (OSError, ValueError):
             return None
 

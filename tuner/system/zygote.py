@@ -1,6 +1,6 @@
 """The process that imports TVM once and forks every worker. It never runs a kernel itself.
 
-It holds one end of a socket for the tuner's life, and one more, the leash, for each worker's.
+It holds one end of a socket for the tuner's life, and of a liveness socket for each worker's.
 When the tuner lets go of either, by choice or by dying, the processes behind it are killed.
 """
 
@@ -27,19 +27,21 @@ from typing import NoReturn
 
 from tuner.system.lean_import import shorten_imports
 
-PRELOADED = ("tuner.measure.build_steps", "tuner.measure.local.runner", "tuner.schedules.targets")
+_REQUEST_BYTES = 128
 _PR_SET_PDEATHSIG = 1
 #: Set in a worker.
 is_worker = False
 
 
+def request(module: str = "") -> bytes:
+    """Asks for a module to be imported or, without one, for a worker."""
+    return module.encode().ljust(_REQUEST_BYTES)
+
+
 def main(control_fd: int) -> None:
     control = socket.socket(fileno=control_fd)
     shorten_imports()
-    with _dying_with(control):
-        for name in PRELOADED:
-            importlib.import_module(name)
-    gc.freeze()
+    _preload("search_spaces.cpu.target", control)  # and with it TVM
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # A service manager signals every process at once, and the cleaning up below must still run.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -54,6 +56,12 @@ def main(control_fd: int) -> None:
             _kill(pid, scratch)
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
+
+
+def _preload(module: str, control: socket.socket) -> None:
+    with _dying_with(control):
+        importlib.import_module(module)
+    gc.freeze()
 
 
 @contextlib.contextmanager
@@ -86,16 +94,19 @@ def _serve(control: socket.socket, workers: dict[socket.socket, int], scratch: P
             with ready, contextlib.suppress(OSError):
                 ready.sendall(str(_kill(workers.pop(ready), scratch)).encode())
             continue
-        message, fds, _, _ = socket.recv_fds(control, 1, 3)
+        message, fds, _, _ = socket.recv_fds(control, _REQUEST_BYTES, 3)
         if not message:
             return
-        channel, log, leash = fds[0], fds[1], socket.socket(fileno=fds[2])
+        if module := message.decode().strip():
+            _preload(module, control)
+            continue
+        channel, log, liveness = fds[0], fds[1], socket.socket(fileno=fds[2])
         pid = os.fork()
         if pid == 0:
-            for each in (control, leash, *workers):
+            for each in (control, liveness, *workers):
                 each.close()
             _work(Connection(channel), log, scratch)
-        workers[leash] = pid
+        workers[liveness] = pid
         os.close(channel)
         os.close(log)
 
@@ -134,10 +145,12 @@ def _work(channel: Connection, log: int, scratch: Path) -> NoReturn:
         tempfile.tempdir = str(folder)
         channel.send(os.getpid())
         while True:
-            request = channel.recv_bytes()
+            message, raises = channel.recv_bytes(), ()
             try:
-                function, arguments = pickle.loads(request)
+                function, arguments, raises = pickle.loads(message)
                 reply = pickle.dumps((True, function(*arguments)))
+            except raises as error:
+                reply = pickle.dumps((False, error))
             except Exception as error:
                 reply = _pickled_error(error)
             channel.send_bytes(reply)

@@ -2,7 +2,6 @@
 
 import statistics
 import tempfile
-import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,12 +14,12 @@ from tuner.exporting import shared_library
 from tuner.exporting.isolation import run_isolated
 from tuner.exporting.job import Job
 from tuner.graph.task_graph import Workload
+from tuner.measure.timing import time_calls
 from tuner.runtime.library import load
 from tuner.system.compiler import find_compiler
 from tuner.system.faults import Fault
 from tuner.system.limits import Limits, Stop
 from tuner.system.machine import available_cores
-from tuner.system.machine_lock import turn
 from tuner.system.workers import Worker
 from tuner.tuning.summary import ModelResult
 
@@ -59,8 +58,7 @@ def measure_model(
             run_isolated("building it", shared_library.write, job, path)
             slowest = max(trial.cost or 0 for trial in trials if trial)
             limit = Limits().build + 20 * slowest * len(workload.graph.steps)
-            with turn(Stop(), alone=True):
-                seconds = worker.call(limit, Stop(), _time_library, path)
+            seconds = worker.call(limit, Stop(), _time_library, path, lock="exclusive")
         except (TunerError, Fault, OSError) as error:
             return ModelResult(name, not_run=str(error))
     return ModelResult(name, seconds)
@@ -70,10 +68,4 @@ def _time_library(path: Path) -> float:
     model = load(path)
     # Ones are valid as pixels, masks and token ids alike.
     inputs = [np.ones(spec.shape, spec.dtype) for spec in model.inputs]
-    model(*inputs)
-    timings: list[float] = []
-    while len(timings) < 3 or sum(timings) < _TIMING_SECONDS:
-        start = time.perf_counter()
-        model(*inputs)
-        timings.append(time.perf_counter() - start)
-    return statistics.median(timings)
+    return statistics.median(time_calls(lambda: model(*inputs), _TIMING_SECONDS, at_least=3))

@@ -63,6 +63,7 @@ def tune(
     _check_early(workloads, dims or {})
     # The workers import TVM while this process does, so it is not imported above.
     prewarm()
+    from tuner.checking.reference import require_memory
     from tuner.measure.measurer import open_measurer
     from tuner.schedules.spaces import SpaceOptions
     from tuner.search.samplers import sampler_factory
@@ -91,6 +92,8 @@ def tune(
         spaces = SpaceOptions.parse(str(space), measurer.target, winograd=winograd)
         stack.enter_context(spaces.blaming_user_code())
         loaded = [load_workload(workload, dims or {}) for workload in workloads]
+        for each in (task for workload in loaded for task in workload.tasks):
+            require_memory(each.task, each.record.label)
         store = stack.enter_context(open_store(db, create=True))
         for workload in loaded:
             store.add_source(workload.source)

@@ -243,7 +243,7 @@ def test_waiting_for_another_tuner_is_not_a_timeout(task, tiled):
     taken, released = threading.Event(), threading.Event()
 
     def other_tuner_builds():
-        with machine_lock.turn(Stop(), alone=False):
+        with machine_lock.hold(Stop(), exclusive=False):
             taken.set()
             time.sleep(2.5)
             released.set()

@@ -22,10 +22,10 @@ from tuner.measure.builder import step
 from tuner.measure.device import Compiler, Device, Executable, Job, Timings
 from tuner.measure.options import DeviceOptions
 from tuner.system.compiler import find_compiler
-from tuner.system.faults import Fault, with_second_chance
+from tuner.system.faults import Fault, retry_on_crash
 from tuner.system.limits import Stop
 from tuner.system.machine import local_device_name
-from tuner.system.machine_lock import turn
+from tuner.system.machine_lock import hold
 from tuner.system.workers import Worker
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ class LibraryDevice:
 
     def run(self, job: Job, executable: Executable, best: float | None, stop: Stop) -> Timings:
         arguments = executable, best, self._is_simulated
-        return with_second_chance(lambda: self._call(job, 0, stop, runner.measure, *arguments))
+        return retry_on_crash(lambda: self._call(job, 0, stop, runner.measure, *arguments))
 
     def compare(
         self, job: Job, executables: Sequence[Executable], seconds: float, stop: Stop
@@ -123,7 +123,7 @@ class LibraryDevice:
 
     def _set_up(self, job: Job, stop: Stop) -> None:
         self._worker.start(stop)
-        with turn(stop, alone=False), step("computing the reference"):
+        with hold(stop, exclusive=False), step("computing the reference"):
             limit = self._options.limits.reference(job.operations)
             self._worker.call(limit, stop, runner.set_up, job)
 
@@ -134,7 +134,7 @@ class LibraryDevice:
         with self._lock:
             self._set_up(job, stop)
             try:
-                with turn(stop, alone=self.shares_cores), step("running"):
+                with hold(stop, exclusive=self.shares_cores), step("running"):
                     return self._worker.call(limit, stop, function, job, *arguments)
             except Fault:
                 self._worker.close()  # a kernel that is wrong may have written anywhere

@@ -16,10 +16,10 @@ from tuner.measure.comparing import compare_all, interleave
 from tuner.measure.device import Executable, Job, Timings
 from tuner.measure.local import runner as local_runner
 from tuner.measure.local.code import local_compiler
-from tuner.system.faults import Fault, with_second_chance
+from tuner.system.faults import Fault, retry_on_crash
 from tuner.system.limits import Limits, Stop
 from tuner.system.machine import available_cores, local_device_name
-from tuner.system.machine_lock import turn
+from tuner.system.machine_lock import hold
 from tuner.system.recent import Recent
 from tuner.system.workers import Worker
 
@@ -56,7 +56,7 @@ class LocalDevice:
 
     def run(self, job: Job, executable: Executable, best: float | None, stop: Stop) -> Timings:
         with self._lock:
-            return with_second_chance(lambda: self._run(job, executable, best, stop))
+            return retry_on_crash(lambda: self._run(job, executable, best, stop))
 
     def compare(
         self, job: Job, executables: Sequence[Executable], seconds: float, stop: Stop
@@ -70,7 +70,7 @@ class LocalDevice:
 
     def _run(self, job: Job, executable: Executable, best: float | None, stop: Stop) -> Timings:
         self._load(job, executable, stop)
-        with turn(stop, alone=True):
+        with hold(stop, exclusive=True):
             limit = self._limits.least_run + 10 * self._check(job, executable, best, stop)
             try:
                 with step("timing"):
@@ -108,7 +108,7 @@ class LocalDevice:
         try:
             for current in executables:
                 self._load(job, current, stop)
-            with turn(stop, alone=True):
+            with hold(stop, exclusive=True):
                 for i, current in enumerate(executables):
                     first = self._check(job, current, None, stop, keep=i > 0)
                     limits[current] = self._limits.least_run + 10 * first
@@ -133,7 +133,7 @@ class LocalDevice:
             if key is not job:
                 limit = self._limits.build + self._limits.run(job.operations, None)
             try:
-                with turn(stop, alone=False):
+                with hold(stop, exclusive=False):
                     self._worker.call(limit, stop, *call)
             except Fault as fault:
                 failure = fault.during("computing the reference" if key is job else "loading")

@@ -5,9 +5,8 @@ import threading
 from importlib import metadata
 
 from tuner.errors import TunerError
-from tuner.system.faults import Fault, with_second_chance
+from tuner.system.faults import Fault
 from tuner.system.limits import Stop
-from tuner.system.machine_lock import turn
 from tuner.system.workers import Worker
 
 _own = threading.local()
@@ -26,15 +25,8 @@ def build_step(wanted_releases: str, seconds: float, step: bytes) -> bytes:
         _own.worker, _own.releases = Worker(), releases()
     if _own.releases != wanted_releases:
         raise TunerError(f"a worker has {_own.releases}, and not {wanted_releases}")
-
-    def attempt() -> bytes:
-        _own.worker.start(Stop())
-        with turn(Stop(), alone=False):
-            return _own.worker.call(seconds, Stop(), _run, step)
-
-    _own.worker.retire_if_old()
     try:
-        return with_second_chance(attempt)
+        return _own.worker.run(seconds, Stop(), _run, step)
     except Fault as fault:
         return pickle.dumps(fault)
 

@@ -3,9 +3,10 @@
 import hashlib
 from dataclasses import dataclass, field
 
-from search_spaces.cpu.hardware import CPUINFO_FLAGS, cache_bytes, flags_in
+from search_spaces.cpu.cpuinfo import CpuInfo, cache_bytes
+from search_spaces.cpu.hardware import CPUINFO_FLAGS
 from tuner.measure.remote.harness import Harness
-from tuner.system.machine import STABLE_FACTS, cores_within_quota, cpuinfo_values, short_model
+from tuner.system.machine import STABLE_FACTS, cores_within_quota, short_model
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Hardware:
 
 
 def describe(harness: Harness, architecture: str) -> Hardware:
-    cpus, cpuinfo = harness.cpus(), harness.read("/proc/cpuinfo")
-    flags, caches = flags_in(cpuinfo), cache_bytes(harness.read, cpus[0])
-    values = {key: sorted(set(cpuinfo_values(cpuinfo, key, cpus))) for key in _FACTS}
+    cpus, cpuinfo = harness.cpus(), CpuInfo(harness.read)
+    flags, caches = cpuinfo.flags, cache_bytes(harness.read, cpus[0])
+    values = {key: sorted(set(cpuinfo.values(key, cpus))) for key in _FACTS}
     facts = [f"{key}: {', '.join(each)}" for key, each in values.items()]
     known = (flags or frozenset()) & set(CPUINFO_FLAGS.get(architecture, {}).values())
     flags = flags if known else None  # an emulator shows those of the machine under it

@@ -9,9 +9,8 @@ import numpy as np
 
 from tuner.measure.device import Job
 from tuner.measure.reference_data import KEPT_TASK_BYTES, WorkedExample
-from tuner.system.faults import Fault, with_second_chance
+from tuner.system.faults import Fault
 from tuner.system.limits import Limits, Stop
-from tuner.system.machine_lock import turn
 from tuner.system.recent import Recent
 from tuner.system.workers import Worker
 
@@ -48,16 +47,11 @@ class Judge:
         self._worker.close()
 
     def _call(self, job: Job, stop: Stop, function: Callable[..., T], *arguments: Any) -> T:
-        def attempt() -> T:
-            self._worker.start(stop)
-            with turn(stop, alone=False):
-                limit = self._limits.reference(job.operations)
-                return self._worker.call(limit, stop, function, job, *arguments)
-
+        limit = self._limits.reference(job.operations)
         with self._lock:
             if (fault := self._faults.get(job)) is None:
                 try:
-                    return with_second_chance(attempt)
+                    return self._worker.run(limit, stop, function, job, *arguments)
                 except Fault as new:
                     fault = self._faults.put(job, new.during("computing the reference"))
             raise Fault(fault.status, fault.text)
