@@ -26,7 +26,7 @@ _SECONDS = 600.0
 
 @dataclass(frozen=True)
 class ScheduleFile:
-    """`member` names the module, in a file that has several."""
+    """A Python file with a schedule. `member` names the module, in a file that has several."""
 
     path: Path
     member: str | None = None

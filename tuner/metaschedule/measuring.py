@@ -36,7 +36,7 @@ from tuner.system.limits import Limits, Stop
 
 @dataclass(frozen=True)
 class _Subject:
-    """`schedule` started from `original`, whose results it must give."""
+    """A schedule to check, and the `original` module whose results it must give."""
 
     original: Any
     schedule: Any
@@ -50,10 +50,10 @@ _built_lock = threading.Lock()
 
 @derived_object
 class Builder(ms.builder.PyBuilder):
-    """Builds what the stock builder does, in workers that last, and refuses a wrong result.
+    """A MetaSchedule Builder that keeps its workers and refuses a kernel with a wrong result.
 
-    It checks on `device`, which is as for `--device`. Without one, a target that this machine
-    cannot run is only built.
+    It builds what the stock builder does. It checks on `device`, which is as for `--device`.
+    Without one, a target that this machine cannot run is only built.
     """
 
     def __init__(self, *, device: str | None = None) -> None:
@@ -107,10 +107,10 @@ class Builder(ms.builder.PyBuilder):
 
 @derived_object
 class Runner(ms.runner.PyRunner):
-    """Checks each candidate against its task's reference result, and times it if it is right.
+    """A MetaSchedule Runner that times a candidate only if it gives the reference result.
 
-    `device` is as for `--device`. The kernel is built again from its schedule, as the stock
-    builder does it, because an artifact lacks the packing of its weights.
+    `device` is as for `--device`. The kernel is built again from its schedule, as the stock builder
+    does it, because an artifact lacks the packing of its weights.
     """
 
     def __init__(self, *, device: str | Sequence[str] | None = None) -> None:
@@ -136,7 +136,10 @@ class Runner(ms.runner.PyRunner):
 
 
 class _Checker:
-    """One Measurer for each target. What any checker has measured on a device is reused."""
+    """A checker of stock schedules, with one Measurer for each target.
+
+    What any checker has measured on a device is reused.
+    """
 
     def __init__(self, devices: Sequence[str]) -> None:
         self._devices = devices
