@@ -11,7 +11,7 @@ from tuner.errors import InputError
 
 if TYPE_CHECKING:
     from tuner.lint.findings import Finding
-    from tuner.lint.linting import ScheduleFile
+    from tuner.lint.linter import ScheduleFile
 
 
 def lint(
@@ -32,12 +32,12 @@ def lint(
     from tuner.system.workers import prewarm
 
     prewarm()
-    from tuner.lint import linting
+    from tuner.lint import linter
 
-    source = linting.ScheduleFile.parse(file)
+    source = linter.ScheduleFile.parse(file)
     if output is not None:
-        linting.check_destination(source, output)
-    findings = linting.lint(source)
+        linter.check_destination(source, output)
+    findings = linter.lint(source)
     for finding in findings:
         _say(f"{source.path}:{finding.line}: {finding.rule}: {finding.message}")
         for detail in finding.details:
@@ -49,10 +49,10 @@ def lint(
 
 def _fix(source: "ScheduleFile", findings: "list[Finding]", output: Path) -> "list[Finding]":
     """Returns the faults that remain."""
-    from tuner.lint import linting
+    from tuner.lint import linter
     from tuner.lint.findings import FAILS, LOST_WORK
 
-    fix = linting.plan_fix(source)
+    fix = linter.plan_fix(source)
     repaired = fix.repaired.keys() - fix.refused.keys()
     left = [f for f in findings if f.rule != LOST_WORK or f.line not in repaired]
     for finding in left:
@@ -65,7 +65,7 @@ def _fix(source: "ScheduleFile", findings: "list[Finding]", output: Path) -> "li
     if findings and not repaired:
         _say("Nothing was written.")
         return left
-    caveats = linting.write_checked(source, fix.text, output)
+    caveats = linter.write_checked(source, fix.text, output)
     for line in sorted(repaired):
         _say(f"Repaired line {line}, which places {fix.repaired[line]}")
     how = f", with {' and '.join(caveats)}" if caveats else ""

@@ -8,9 +8,9 @@ from search_spaces.workarounds import keep_error_classes
 from tuner.errors import InputError, ScheduleError, TunerError
 
 if TYPE_CHECKING:
+    from tuner.metaschedule.builder_and_runner import Builder, Runner
     from tuner.metaschedule.database import Database
     from tuner.metaschedule.importer import import_database
-    from tuner.metaschedule.measuring import Builder, Runner
     from tuner.metaschedule.search_strategy import SearchStrategy
     from tuner.metaschedule.space_generator import SpaceGenerator
 
@@ -18,9 +18,9 @@ __all__ = ["Builder", "Database", "Runner", "SearchStrategy", "SpaceGenerator", 
 
 # Each is imported on first use, so that a worker that builds does not wait for Optuna and SQL.
 _HOMES = {
-    "Builder": "measuring",
+    "Builder": "builder_and_runner",
     "Database": "database",
-    "Runner": "measuring",
+    "Runner": "builder_and_runner",
     "SearchStrategy": "search_strategy",
     "SpaceGenerator": "space_generator",
     "import_database": "importer",

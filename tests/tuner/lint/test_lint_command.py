@@ -6,7 +6,7 @@ from tvm import s_tir
 import tuner
 from tuner.cli.main import _run
 from tuner.errors import ScheduleError
-from tuner.lint.linting import ScheduleFile, write_checked
+from tuner.lint.linter import ScheduleFile, write_checked
 from tuner.workloads.user_code import import_file
 
 ROOT = Path(__file__).parents[3]

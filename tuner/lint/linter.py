@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tuner.errors import InputError, ScheduleError, TunerError
 from tuner.lint.comparison import check_file, seconds_to_check
 from tuner.lint.findings import FAILS, Finding, find_faults
-from tuner.lint.fixing import Fix, fix_file
+from tuner.lint.fixer import Fix, fix_file
 from tuner.lint.recording import record_file
 from tuner.system.faults import Fault
 from tuner.system.limits import Stop
