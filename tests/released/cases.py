@@ -28,12 +28,13 @@ MATMUL = "matmul:m=9,n=20,k=18,bias=1,relu=1"
 INT8_MATMUL = "matmul:m=9,n=20,k=18,dtype=int8"
 INT8_CONV = "conv2d:c=8,h=6,w=6,k=16,r=3,pad=1,layout=nhwc,dtype=int8"
 WINOGRAD = "conv2d:c=16,h=8,w=8,k=16,r=3,pad=1,bias=1"
+INT8_WINOGRAD = "conv2d:c=16,h=6,w=5,k=18,r=3,pad=1,layout=nhwc,dtype=int8"
 STRIDED = "conv2d:c=5,h=9,w=9,k=20,r=3,stride=2,pad=1,bias=1,relu=1,dtype=int8"
 
 #: The target, the space and the workloads of each run.
 RUNS = (
     (CPU, "auto", (MATMUL, INT8_MATMUL, "gram.py", MODEL, QUANTIZED)),
-    (CPU, "winograd", (WINOGRAD, INT8_CONV)),
+    (CPU, "winograd", (WINOGRAD, INT8_WINOGRAD, INT8_CONV)),
     ("gemmini", "auto", (INT8_MATMUL, STRIDED, QUANTIZED)),
     ("vta", "auto", (INT8_CONV, STRIDED)),
     ("dma_conv.toml", "auto", ("conv2d:c=16,h=5,w=5,k=4,r=3,pad=1,bias=1,relu=1",)),

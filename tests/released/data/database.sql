@@ -48,6 +48,7 @@ INSERT INTO "comparisons" VALUES(17,'be17d3a3243543a3818545398440afe7',18,6,39,'
 INSERT INTO "comparisons" VALUES(18,'c2d0e5aff23e49e5862a4f45b7067079',17,6,37,'2026-12-25 19:46:07.927958');
 INSERT INTO "comparisons" VALUES(19,'62a9201b715e4f9993f91f02c83c2567',19,7,43,'2026-12-25 19:46:09.518700');
 INSERT INTO "comparisons" VALUES(20,'1d372e62b8c246bca7ed8034a23565b1',20,8,46,'2026-12-25 19:46:10.199759');
+INSERT INTO "comparisons" VALUES(21,'434a3de2cd5644a28474c67eea16f129',24,12,52,'2026-12-25 19:49:58.390935');
 CREATE TABLE run_sources (
 	run_id INTEGER NOT NULL, 
 	source_key TEXT NOT NULL, 
@@ -72,6 +73,7 @@ INSERT INTO "run_sources" VALUES(8,'add:m=5,n=6');
 INSERT INTO "run_sources" VALUES(9,'matmul:m=9,n=20,k=18,dtype=int8');
 INSERT INTO "run_sources" VALUES(10,'conv2d:c=5,h=9,w=9,k=20,r=3,stride=2,pad=1,bias=1,relu=1,dtype=int8');
 INSERT INTO "run_sources" VALUES(11,'matmul:m=9,n=20,k=18,dtype=int8');
+INSERT INTO "run_sources" VALUES(12,'conv2d:c=16,h=6,w=5,k=18,r=3,pad=1,layout=nhwc,dtype=int8');
 CREATE TABLE runs (
 	id INTEGER NOT NULL, 
 	uid TEXT NOT NULL, 
@@ -103,6 +105,7 @@ INSERT INTO "runs" VALUES(8,'b365a99f73284a74a32b3f3d6a735d16','accelerator-b0c2
 INSERT INTO "runs" VALUES(9,'737d565b3fbb45a6b1f995753d8d1624','x86_64 cascadelake','untimed',1,'guided',1,'{}','done','2026-12-25 19:46:10.449695','2026-12-25 19:46:10.466620','vm',11044,'0e3e67371794604b',5.92559999942779541031e+02,0.0);
 INSERT INTO "runs" VALUES(10,'750a7171a32349169907ae876f16ef3d','x86_64 cascadelake','untimed',1,'guided',1,'{}','done','2026-12-25 19:46:10.712718','2026-12-25 19:46:10.721454','vm',11044,'0e3e67371794604b',5.92559999942779541031e+02,0.0);
 INSERT INTO "runs" VALUES(11,'f0a6251b0fe8450dbf4f2cbd258317d5','aarch64 cortex-a76','untimed',1,'guided',1,'{}','done','2026-12-25 19:46:10.856265','2026-12-25 19:46:10.864672','vm',11044,'0e3e67371794604b',5.92559999942779541031e+02,0.0);
+INSERT INTO "runs" VALUES(12,'850f306209904ffcaebed9a39655df30','x86_64 x86-64','box',1,'guided',1,'{"schedule-tuner": "0.1.0", "apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1", "optuna": "5.1.0", "xgboost-cpu": "3.2.0"}','done','2026-12-25 19:49:54.815520','2026-12-25 19:49:58.404179','vm',15258,'0e3e67371794604b',8.59130000114440917947e+02,0.0);
 CREATE TABLE samples (
 	trial_id INTEGER NOT NULL, 
 	topic TEXT NOT NULL, 
@@ -120,6 +123,7 @@ INSERT INTO "samples" VALUES(12,'30dd760ab632e2c9','[1.0, 2.0, 2.0, 8.0, 0.0, 2.
 INSERT INTO "samples" VALUES(18,'30dd760ab632e2c9','[8.0, 1.0, 8.0, 1.0, 8.0, 2.0, 2.0, 0.0, 0.0, 0.0, 0.0, 0.0, 3.0, 4.0, 1.0, 0.5738, 0.1327, 0.0286, 0.0488, 0.2161, 1.0, 1.0, 1.0, 1.0, 2.0, 2.0, 1.0]',-2.00228612083584138763e+01);
 INSERT INTO "samples" VALUES(22,'dff6ff8d11ade839','[2.0, 3.0, 1.0, 0.0, 0.0, 2.0, 0.4798, 0.4938, 0.0263, 4.0, 4.0, 2.0, 0.0]',-2.14724998871439822769e+01);
 INSERT INTO "samples" VALUES(24,'30dd760ab632e2c9','[6.0, 2.0, 12.0, 1.0, 5.1699, 4.0, 5.1699, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 4.0, 1.0, 0.8455, 0.0732, 0.0245, 0.0149, 0.0419, 1.0, 1.0, 1.0, 1.0, 2.0, 2.0, 0.0]',-2.16454145261939423505e+01);
+INSERT INTO "samples" VALUES(52,'dff6ff8d11ade839','[0.0, 2.0, 2.0, 2.0, 0.0, 2.0, 0.5228, 0.4684, 0.0088, 3.0, 4.1699, 3.1699, 1.0]',-2.20200973736687899418e+01);
 CREATE TABLE scopes (
 	id INTEGER NOT NULL, 
 	workload_id TEXT NOT NULL, 
@@ -153,6 +157,7 @@ INSERT INTO "scopes" VALUES(20,'w1-121f674105434edc6f12064c','accelerator-b0c295
 INSERT INTO "scopes" VALUES(21,'w1-164ec80e604df60671f89b66','x86_64 cascadelake','untimed',1);
 INSERT INTO "scopes" VALUES(22,'w1-48ff31d00939d4a6334218b4','x86_64 cascadelake','untimed',1);
 INSERT INTO "scopes" VALUES(23,'w1-164ec80e604df60671f89b66','aarch64 cortex-a76','untimed',1);
+INSERT INTO "scopes" VALUES(24,'w1-178ff6dfa840813c42128765','x86_64 x86-64','box',1);
 CREATE TABLE source_tasks (
 	source_key TEXT NOT NULL, 
 	workload_id TEXT NOT NULL, 
@@ -177,6 +182,7 @@ INSERT INTO "source_tasks" VALUES('conv2d:c=16,h=5,w=5,k=4,r=3,pad=1,bias=1,relu
 INSERT INTO "source_tasks" VALUES('add:m=5,n=6','w1-121f674105434edc6f12064c',0,1);
 INSERT INTO "source_tasks" VALUES('conv2d:c=5,h=9,w=9,k=20,r=3,stride=2,pad=1,bias=1,relu=1,dtype=int8','w1-48ff31d00939d4a6334218b4',0,1);
 INSERT INTO "source_tasks" VALUES('matmul:m=9,n=20,k=18,dtype=int8','w1-164ec80e604df60671f89b66',0,1);
+INSERT INTO "source_tasks" VALUES('conv2d:c=16,h=6,w=5,k=18,r=3,pad=1,layout=nhwc,dtype=int8','w1-178ff6dfa840813c42128765',0,1);
 CREATE TABLE sources (
 	"key" TEXT NOT NULL, 
 	name TEXT NOT NULL, 
@@ -192,6 +198,7 @@ INSERT INTO "sources" VALUES('conv2d:c=8,h=6,w=6,k=16,r=3,pad=1,layout=nhwc,dtyp
 INSERT INTO "sources" VALUES('conv2d:c=5,h=9,w=9,k=20,r=3,stride=2,pad=1,bias=1,relu=1,dtype=int8','conv2d:c=5,h=9,w=9,k=20,r=3,stride=2,pad=1,bias=1,relu=1,dtype=int8');
 INSERT INTO "sources" VALUES('conv2d:c=16,h=5,w=5,k=4,r=3,pad=1,bias=1,relu=1','conv2d:c=16,h=5,w=5,k=4,r=3,pad=1,bias=1,relu=1');
 INSERT INTO "sources" VALUES('add:m=5,n=6','add:m=5,n=6');
+INSERT INTO "sources" VALUES('conv2d:c=16,h=6,w=5,k=18,r=3,pad=1,layout=nhwc,dtype=int8','conv2d:c=16,h=6,w=5,k=18,r=3,pad=1,layout=nhwc,dtype=int8');
 CREATE TABLE standings (
 	scope_id INTEGER NOT NULL, 
 	best_id INTEGER, 
@@ -224,6 +231,7 @@ INSERT INTO "standings" VALUES(20,46,45);
 INSERT INTO "standings" VALUES(21,48,NULL);
 INSERT INTO "standings" VALUES(22,49,NULL);
 INSERT INTO "standings" VALUES(23,50,NULL);
+INSERT INTO "standings" VALUES(24,52,51);
 CREATE TABLE timings (
 	id INTEGER NOT NULL, 
 	trial_id INTEGER NOT NULL, 
@@ -756,6 +764,60 @@ INSERT INTO "timings" VALUES(520,46,20,15.0);
 INSERT INTO "timings" VALUES(521,48,NULL,1.0);
 INSERT INTO "timings" VALUES(522,49,NULL,1.0);
 INSERT INTO "timings" VALUES(523,50,NULL,1.0);
+INSERT INTO "timings" VALUES(524,51,NULL,6.30002424242424234439e-05);
+INSERT INTO "timings" VALUES(525,51,NULL,5.95497812500000040783e-05);
+INSERT INTO "timings" VALUES(526,51,NULL,6.03902941176470559568e-05);
+INSERT INTO "timings" VALUES(527,51,NULL,6.10668529411764700104e-05);
+INSERT INTO "timings" VALUES(528,51,NULL,5.77336969696969670197e-05);
+INSERT INTO "timings" VALUES(529,51,NULL,5.60459428571428612065e-05);
+INSERT INTO "timings" VALUES(530,51,NULL,5.56883055555555545306e-05);
+INSERT INTO "timings" VALUES(531,51,NULL,5.6226277777777782952e-05);
+INSERT INTO "timings" VALUES(532,51,NULL,5.57414722222222225843e-05);
+INSERT INTO "timings" VALUES(533,51,NULL,6.20980833333333308732e-05);
+INSERT INTO "timings" VALUES(534,51,NULL,6.06397575757575786267e-05);
+INSERT INTO "timings" VALUES(535,51,NULL,5.86502727272727273754e-05);
+INSERT INTO "timings" VALUES(536,51,NULL,5.59572285714285687667e-05);
+INSERT INTO "timings" VALUES(537,52,NULL,3.87259393939393906109e-06);
+INSERT INTO "timings" VALUES(538,52,NULL,3.15436750483559e-06);
+INSERT INTO "timings" VALUES(539,52,NULL,2.81594173228346443061e-06);
+INSERT INTO "timings" VALUES(540,52,NULL,2.95969901547116730471e-06);
+INSERT INTO "timings" VALUES(541,52,NULL,2.99684615384615401102e-06);
+INSERT INTO "timings" VALUES(542,52,NULL,2.96680538922155679765e-06);
+INSERT INTO "timings" VALUES(543,52,NULL,2.86528444444444434745e-06);
+INSERT INTO "timings" VALUES(544,52,NULL,2.82112589413447758949e-06);
+INSERT INTO "timings" VALUES(545,52,NULL,2.80199576868829380946e-06);
+INSERT INTO "timings" VALUES(546,52,NULL,2.83399719887955233452e-06);
+INSERT INTO "timings" VALUES(547,52,NULL,2.86876345609065111757e-06);
+INSERT INTO "timings" VALUES(548,52,NULL,2.69877077363896869066e-06);
+INSERT INTO "timings" VALUES(549,52,NULL,2.85006199460916409826e-06);
+INSERT INTO "timings" VALUES(550,52,NULL,2.75523646723646718336e-06);
+INSERT INTO "timings" VALUES(551,52,21,2.90614359037338943576e-06);
+INSERT INTO "timings" VALUES(552,52,21,2.7951699716713883394e-06);
+INSERT INTO "timings" VALUES(553,52,21,2.80134771387313208715e-06);
+INSERT INTO "timings" VALUES(554,52,21,2.82164863471819355724e-06);
+INSERT INTO "timings" VALUES(555,52,21,2.79990642439934520513e-06);
+INSERT INTO "timings" VALUES(556,52,21,2.89144275466284038558e-06);
+INSERT INTO "timings" VALUES(557,52,21,2.87483870247675925334e-06);
+INSERT INTO "timings" VALUES(558,52,21,2.90107265923489841662e-06);
+INSERT INTO "timings" VALUES(559,52,21,2.91100856994279744887e-06);
+INSERT INTO "timings" VALUES(560,52,21,2.85796574501654777932e-06);
+INSERT INTO "timings" VALUES(561,52,21,2.89390275657857748599e-06);
+INSERT INTO "timings" VALUES(562,52,21,2.92105292850713662618e-06);
+INSERT INTO "timings" VALUES(563,52,21,2.96386341292134860795e-06);
+INSERT INTO "timings" VALUES(564,52,21,2.84818520606740478067e-06);
+INSERT INTO "timings" VALUES(565,52,21,2.80325779807738315919e-06);
+INSERT INTO "timings" VALUES(566,52,21,2.84437492142944761902e-06);
+INSERT INTO "timings" VALUES(567,52,21,2.856953094924726432e-06);
+INSERT INTO "timings" VALUES(568,52,21,2.78066190010717823131e-06);
+INSERT INTO "timings" VALUES(569,52,21,2.80056585207817916073e-06);
+INSERT INTO "timings" VALUES(570,52,21,2.77987654320987696496e-06);
+INSERT INTO "timings" VALUES(571,52,21,2.75155957806527506686e-06);
+INSERT INTO "timings" VALUES(572,52,21,2.77317229194142962937e-06);
+INSERT INTO "timings" VALUES(573,52,21,2.77653814147018e-06);
+INSERT INTO "timings" VALUES(574,52,21,2.79277653086849e-06);
+INSERT INTO "timings" VALUES(575,52,21,2.81910575938291910174e-06);
+INSERT INTO "timings" VALUES(576,52,21,2.87363700564971766455e-06);
+INSERT INTO "timings" VALUES(577,52,21,4.93053670886076e-06);
 CREATE TABLE trials (
 	id INTEGER NOT NULL, 
 	uid TEXT NOT NULL, 
@@ -831,6 +893,8 @@ INSERT INTO "trials" VALUES(47,'5938f1a166114b47800b386ef001457e',20,8,'accelera
 INSERT INTO "trials" VALUES(48,'6de7a052f0c147ee9f23133ecf113262',21,9,'contraction','1','4a22723888186fdf6a44eae6','{"axes": "0x1", "rows": 9, "vectors": 2, "row_block": 1, "column_block": 1, "order": "columns", "depth_blocks": 1, "unroll": 1, "window": "outer", "left": "whole", "right": "packed", "epilogue": "tile", "prefetch": false, "parallel": false}','u8_offset',1,'{"stage": 0, "weights": 1, "depth": 2, "columns": 1, "lanes": 16, "group": 4, "dtypes": ["uint8", "int8"]}','ok',1,'seconds',1.0,NULL,'2026-12-25 19:46:10.455879',NULL,'{"format":1,"steps":[["GetSBlock",[],["sums","main"],["b0"]],["GetSBlock",[],["stage0","main"],["b1"]],["UnsafeHideBufferAccess",["b1","\"read\"",[1]],[],[]],["SetScope",["b0"],[0,"local"],[]],["TransformBlockLayout",["b0"],[{"indices":[["i","int64"],["j","int64"],["k","int64"],["g","int64"]],"results":[["index",0],["index",1],["index",2],["index",3]]}],[]],["TransformBlockLayout",["b1"],[{"indices":[["i","int64"],["j","int64"]],"results":[["index",0],["index",1]]}],[]],["TransformLayout",["b0",{"indices":[["i","int64"],["j","int64"]],"results":[["index",0],["index",1]]}],[0,1,null,0],[]],["GetSBlock",[],["data","main"],["b2"]],["GetSBlock",[],["weights","main"],["b3"]],["CacheRead",["b0",["b0"]],[1,"global"],["b4"]],["TransformLayout",["b0",{"indices":[["k","int64"],["j","int64"],["g","int64"]],"results":[["index",0],["index",1],["index",2]]}],[1,0,null,0],[]],["GetLoops",["b0"],[],["l5","l6","l7","l8"]],["Split",["l6","None",16],[true,false],["l9","l10"]],["Split",["l5","None",9],[true,false],["l11","l12"]],["Split",["l11","None",1],[true,false],["l13","l14"]],["Split",["l9","None",2],[true,false],["l15","l16"]],["Split",["l15","None",1],[true,false],["l17","l18"]],["Reorder",["l17","l13","l18","l14","l7","l12","l16","l10","l8"],[],[]],["Fuse",["l17","l13"],[1],["l19"]],["ReverseComputeAt",["b1","l14"],[1,-1],[]],["GetLoops",["b1"],[],["l20","l21","l22","l23","l24"]],["Split",["l24","None",16],[true,false],["l25","l26"]],["Unroll",["l23"],[],[]],["Unroll",["l25"],[],[]],["Vectorize",["l26"],[],[]],["GetLoops",["b2"],[],["l27","l28","l29"]],["GetLoops",["b2"],[],["l30","l31","l32"]],["Split",["l29","None",4],[true,false],["l33","l34"]],["Vectorize",["l34"],[],[]],["Unroll",["l12"],[],[]],["Unroll",["l16"],[],[]],["DecomposeReduction",["b0","l7"],[],["b35"]],["GetLoops",["b35"],[],["l36","l37","l38","l39","l40","l41"]],["Vectorize",["l41"],[],[]],["Tensorize",["l10"],["tuner_dot_vnni_16x4",1],[]]],"decisions":[]}');
 INSERT INTO "trials" VALUES(49,'40a9e6df1983449192ce0c9469689136',22,10,'contraction','1','2e544d714eb0fb18e314d3a9','{"axes": "23x1", "rows": 13, "vectors": 2, "row_block": 2, "column_block": 1, "order": "columns", "depth_blocks": 1, "unroll": 2, "window": "rows", "left": "whole", "right": "packed", "epilogue": "tile", "prefetch": false, "parallel": false}','u8_offset',1,'{"stage": 1, "weights": 1, "depth": 4, "columns": 1, "lanes": 16, "group": 4, "dtypes": ["uint8", "int8"]}','ok',1,'seconds',1.0,NULL,'2026-12-25 19:46:10.715761',NULL,'{"format":1,"steps":[["GetSBlock",[],["sums","main"],["b0"]],["GetSBlock",[],["stage0","main"],["b1"]],["ComputeInline",["b1"],[],[]],["GetSBlock",[],["stage1","main"],["b2"]],["ComputeInline",["b2"],[],[]],["GetSBlock",[],["stage2","main"],["b3"]],["ComputeInline",["b3"],[],[]],["GetSBlock",[],["stage3","main"],["b4"]],["UnsafeHideBufferAccess",["b4","\"read\"",[1]],[],[]],["SetScope",["b0"],[0,"local"],[]],["TransformBlockLayout",["b0"],[{"indices":[["n","int64"],["k","int64"],["y","int64"],["x","int64"],["c","int64"],["r","int64"],["s","int64"],["g","int64"]],"results":[["+",["*",["index",2],["const","int64",5]],["index",3]],["index",1],["index",5],["index",4],["index",6],["index",7]]}],[]],["TransformBlockLayout",["b4"],[{"indices":[["unit0","int64"],["k","int64"],["y","int64"],["x","int64"]],"results":[["+",["*",["index",2],["const","int64",5]],["index",3]],["index",1]]}],[]],["TransformLayout",["b0",{"indices":[["n","int64"],["k","int64"],["y","int64"],["x","int64"]],"results":[["+",["*",["index",2],["const","int64",5]],["index",3]],["index",1]]}],[0,1,null,0],[]],["GetSBlock",[],["data","main"],["b5"]],["GetSBlock",[],["weights","main"],["b6"]],["CacheRead",["b0",["b0"]],[1,"global"],["b7"]],["TransformLayout",["b0",{"indices":[["c","int64"],["r","int64"],["s","int64"],["k","int64"],["g","int64"]],"results":[["index",1],["index",0],["index",2],["index",3],["index",4]]}],[1,0,null,0],[]],["GetLoops",["b0"],[],["l8","l9","l10","l11","l12","l13"]],["Split",["l9","None",16],[true,false],["l14","l15"]],["Split",["l8","None",13],[true,false],["l16","l17"]],["Split",["l16","None",2],[true,false],["l18","l19"]],["Split",["l14","None",2],[true,false],["l20","l21"]],["Split",["l20","None",1],[true,false],["l22","l23"]],["Split",["l11","None",2],[true,false],["l24","l25"]],["Reorder",["l22","l18","l23","l19","l10","l24","l25","l12","l17","l21","l15","l13"],[],[]],["Fuse",["l22","l18"],[1],["l26"]],["ReverseComputeAt",["b4","l19"],[1,-1],[]],["GetLoops",["b4"],[],["l27","l28","l29","l30","l31"]],["Split",["l31","None",16],[true,false],["l32","l33"]],["Unroll",["l30"],[],[]],["Unroll",["l32"],[],[]],["Vectorize",["l33"],[],[]],["GetLoops",["b5"],[],["l34","l35","l36","l37","l38"]],["GetLoops",["b5"],[],["l39","l40","l41","l42","l43"]],["Unroll",["l38"],[],[]],["Unroll",["l25"],[],[]],["Unroll",["l12"],[],[]],["Unroll",["l17"],[],[]],["Unroll",["l21"],[],[]],["DecomposeReduction",["b0","l10"],[],["b44"]],["GetLoops",["b44"],[],["l45","l46","l47","l48","l49","l50"]],["Vectorize",["l50"],[],[]],["Blockize",["l15"],[1],["b51"]],["GetChildBlocks",["b51"],[],["b52"]],["GetLoops",["b52"],[],["l53","l54"]],["Tensorize",["l53"],["tuner_dot_vnni_16x4",1],[]]],"decisions":[]}');
 INSERT INTO "trials" VALUES(50,'2dd34c00389c46b98529436d4da79880',23,11,'contraction','1','235596c78fdb3dfc2babe86e','{"axes": "0x1", "rows": 5, "vectors": 5, "row_block": 2, "column_block": 1, "order": "columns", "depth_blocks": 1, "unroll": 1, "window": "outer", "left": "whole", "right": "packed", "epilogue": "tile", "prefetch": false, "parallel": false}','dot_groups',1,'{"stage": 0, "weights": 1, "depth": 2, "columns": 1, "lanes": 4, "group": 4, "dtypes": ["int8", "int8"]}','ok',1,'seconds',1.0,NULL,'2026-12-25 19:46:10.858984',NULL,'{"format":1,"steps":[["GetSBlock",[],["sums","main"],["b0"]],["GetSBlock",[],["stage0","main"],["b1"]],["SetScope",["b0"],[0,"local"],[]],["TransformBlockLayout",["b0"],[{"indices":[["i","int64"],["j","int64"],["k","int64"],["g","int64"]],"results":[["index",0],["index",1],["index",2],["index",3]]}],[]],["TransformBlockLayout",["b1"],[{"indices":[["i","int64"],["j","int64"]],"results":[["index",0],["index",1]]}],[]],["TransformLayout",["b0",{"indices":[["i","int64"],["j","int64"]],"results":[["index",0],["index",1]]}],[0,1,null,0],[]],["GetSBlock",[],["data","main"],["b2"]],["GetSBlock",[],["weights","main"],["b3"]],["CacheRead",["b0",["b0"]],[1,"global"],["b4"]],["TransformLayout",["b0",{"indices":[["k","int64"],["j","int64"],["g","int64"]],"results":[["index",0],["index",1],["index",2]]}],[1,0,null,0],[]],["GetLoops",["b0"],[],["l5","l6","l7","l8"]],["Split",["l6","None",4],[true,false],["l9","l10"]],["Split",["l5","None",5],[true,false],["l11","l12"]],["Split",["l11","None",2],[true,false],["l13","l14"]],["Split",["l9","None",5],[true,false],["l15","l16"]],["Split",["l15","None",1],[true,false],["l17","l18"]],["Reorder",["l17","l13","l18","l14","l7","l12","l16","l10","l8"],[],[]],["Fuse",["l17","l13"],[1],["l19"]],["ReverseComputeAt",["b1","l14"],[1,-1],[]],["GetLoops",["b1"],[],["l20","l21","l22","l23","l24"]],["Split",["l24","None",4],[true,false],["l25","l26"]],["Unroll",["l23"],[],[]],["Unroll",["l25"],[],[]],["Vectorize",["l26"],[],[]],["GetLoops",["b2"],[],["l27","l28","l29"]],["GetLoops",["b2"],[],["l30","l31","l32"]],["Split",["l29","None",4],[true,false],["l33","l34"]],["Vectorize",["l34"],[],[]],["Unroll",["l12"],[],[]],["Unroll",["l16"],[],[]],["DecomposeReduction",["b0","l7"],[],["b35"]],["GetLoops",["b35"],[],["l36","l37","l38","l39","l40","l41"]],["Vectorize",["l41"],[],[]],["Blockize",["l10"],[1],["b42"]],["GetChildBlocks",["b42"],[],["b43"]],["GetLoops",["b43"],[],["l44","l45"]],["Tensorize",["l44"],["tuner_dot_sdot_4x4",1],[]]],"decisions":[]}');
+INSERT INTO "trials" VALUES(51,'496a73f97fcc4724b9dd8f3a9ca0b1ae',24,12,'baseline','1','d44d53b3de7b66b8e677ea68','{}','direct',1,'{}','ok',1,'seconds',5.86502727272727273754e-05,NULL,'2026-12-25 19:49:56.928942',NULL,'{"format":1,"steps":[],"decisions":[]}');
+INSERT INTO "trials" VALUES(52,'90298723cddc4a5ba7d07c8ad8a3c506',24,12,'winograd','1','63af2d5f685fb46f3518d2db','{"size": 2, "rows": 3, "vectors": 3, "row_block": 3, "channel_blocks": 1, "unroll": 4}','winograd',1,'{"stage": 1, "size": 2, "width": 12}','ok',1,'seconds',2.84437492142944761902e-06,21,'2026-12-25 19:49:56.975369',NULL,'{"format":1,"steps":[["GetSBlock",[],["weights","main"],["b0"]],["GetSBlock",[],["data_half","main"],["b1"]],["GetSBlock",[],["data","main"],["b2"]],["GetSBlock",[],["products","main"],["b3"]],["GetSBlock",[],["results_half","main"],["b4"]],["GetSBlock",[],["results","main"],["b5"]],["GetSBlock",[],["stage0","main"],["b6"]],["ComputeInline",["b6"],[],[]],["SetScope",["b1"],[0,"local"],[]],["SetScope",["b4"],[0,"local"],[]],["CacheWrite",["b3",[]],[0,"local"],["b7"]],["GetLoops",["b5"],[],["l8","l9","l10","l11"]],["Split",["l9","None",9],[true,false],["l12","l13"]],["Split",["l11","None",24],[true,false],["l14","l15"]],["Reorder",["l12","l14","l13","l8","l10","l15"],[],[]],["Fuse",["l12","l14"],[1],["l16"]],["Split",["l15","None",4],[true,false],["l17","l18"]],["Reorder",["l13","l17","l8","l10","l18"],[],[]],["ComputeAt",["b4","l17"],[1,-1],[]],["GetLoops",["b4"],[],["l19","l20","l21","l22","l23","l24","l25"]],["Reorder",["l24","l23"],[],[]],["ComputeAt",["b7","l16"],[1,-1],[]],["GetLoops",["b7"],[],["l26","l27","l28","l29","l30"]],["Split",["l27","None",3],[true,false],["l31","l32"]],["Split",["l30","None",3,4],[true,false],["l33","l34","l35"]],["Reorder",["l28","l29","l33","l31","l32","l34","l35"],[],[]],["ComputeAt",["b3","l31"],[1,-1],[]],["GetLoops",["b3"],[],["l36","l37","l38","l39","l40","l41","l42","l43","l44","l45","l46"]],["Split",["l44","None",4],[true,false],["l47","l48"]],["Split",["l45","None",4],[true,false],["l49","l50"]],["Reorder",["l49","l50","l41","l47","l48"],[],[]],["ComputeAt",["b2","l16"],[1,-1],[]],["GetLoops",["b2"],[],["l51","l52","l53","l54","l55"]],["Split",["l55","None",8],[true,false],["l56","l57"]],["Reorder",["l52","l56","l53","l54","l57"],[],[]],["ComputeAt",["b1","l56"],[1,-1],[]],["GetLoops",["b1"],[],["l58","l59","l60","l61","l62","l63","l64"]],["Reorder",["l63","l62"],[],[]],["GetLoops",["b0"],[],["l65","l66","l67","l68","l69","l70"]],["Reorder",["l67","l68","l65","l66","l70","l69"],[],[]],["GetSBlock",[],["image","main"],["b71"]],["GetLoops",["b71"],[],["l72","l73","l74","l75"]],["GetLoops",["b71"],[],["l76","l77","l78","l79"]],["Split",["l75","None",16],[true,false],["l80","l81"]],["Vectorize",["l81"],[],[]],["GetSBlock",[],["stage1","main"],["b82"]],["GetLoops",["b82"],[],["l83","l84","l85","l86"]],["GetLoops",["b82"],[],["l87","l88","l89","l90"]],["Split",["l86","None",16],[true,false],["l91","l92"]],["Vectorize",["l92"],[],[]],["Unroll",["l23"],[],[]],["Unroll",["l10"],[],[]],["Unroll",["l32"],[],[]],["Unroll",["l34"],[],[]],["Unroll",["l50"],[],[]],["Unroll",["l41"],[],[]],["Unroll",["l47"],[],[]],["Unroll",["l62"],[],[]],["Unroll",["l54"],[],[]],["Vectorize",["l25"],[],[]],["Vectorize",["l18"],[],[]],["Vectorize",["l35"],[],[]],["Vectorize",["l64"],[],[]],["Vectorize",["l57"],[],[]],["Vectorize",["l69"],[],[]],["DecomposeReduction",["b3","l49"],[],["b93"]],["GetLoops",["b93"],[],["l94","l95","l96","l97","l98","l99","l100","l101","l102","l103"]],["Vectorize",["l103"],[],[]],["Tensorize",["l48"],["tuner_dot_pairs_4x2",1],[]]],"decisions":[]}');
 CREATE TABLE workloads (
 	id TEXT NOT NULL, 
 	label TEXT NOT NULL, 
@@ -854,6 +918,7 @@ INSERT INTO "workloads" VALUES('w1-0d3b81ac22329ffe47e84b8d','conv2d 3x3 8->16 6
 INSERT INTO "workloads" VALUES('w1-48ff31d00939d4a6334218b4','conv2d 3x3/2 5->20 9x9 int8 +bias+relu',45000,'w1-e928dcae1584e23075d29398','[1, 20, 5, 5, 5, 3, 3]');
 INSERT INTO "workloads" VALUES('w1-b96312642bd7f7745821dd74','conv2d 3x3 16->4 5x5 +bias+relu',28800,'w1-1fa37871a2ee15e039adcdbf','[1, 4, 5, 5, 16, 3, 3]');
 INSERT INTO "workloads" VALUES('w1-121f674105434edc6f12064c','add 5x6',30,'w1-5943ba99fbf3a63eb54a6079','[5, 6]');
+INSERT INTO "workloads" VALUES('w1-178ff6dfa840813c42128765','conv2d 3x3 16->18 6x5 int8',155520,'w1-2447b34c044660186877a224','[1, 6, 5, 18, 16, 3, 3]');
 CREATE INDEX ix_workloads_family ON workloads (family);
 CREATE INDEX ix_trials_space ON trials (scope_id, space, space_version, id);
 CREATE INDEX ix_trials_point ON trials (scope_id, point);
