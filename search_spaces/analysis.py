@@ -12,7 +12,7 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.errors import NotApplicable
-from search_spaces.inlining import Dataflow
+from search_spaces.inlining import StageFlow
 from search_spaces.ir import Buffer, Expr
 from search_spaces.linear import Linear
 from search_spaces.stages import Axis, Stage
@@ -59,7 +59,7 @@ class Epilogue:
 class Contraction:
     """`flow` is what is left of the function once the stages in `inlined` are inlined."""
 
-    flow: Dataflow
+    flow: StageFlow
     inlined: tuple[Stage, ...]
     anchor: Stage
     operands: tuple[Operand, Operand]
@@ -85,7 +85,7 @@ def factors_of(stage: Stage) -> tuple[Expr, Expr] | None:
     return (left, right) if both_loads and len(ir.loads_in(value)) == 2 else None
 
 
-def find_contraction(flow: Dataflow) -> Contraction:
+def find_contraction(flow: StageFlow) -> Contraction:
     """The one that does most of the function's work. Raises NotApplicable with the reason."""
     sums = [
         (stage, factors)
@@ -102,7 +102,7 @@ def find_contraction(flow: Dataflow) -> Contraction:
     return Contraction(flow, tuple(inlined), anchor, (left, right), _epilogue(anchor, flow))
 
 
-def _operand(load: Expr, anchor: Stage, flow: Dataflow) -> Operand:
+def _operand(load: Expr, anchor: Stage, flow: StageFlow) -> Operand:
     units = {a.var: tirx.const(0, ir.dtype_of(a.var)) for a in anchor.axes if a.extent == 1}
     simplify = tvm.sym.Analyzer().simplify
     indices = [simplify(ir.substitute(index, units)) for index in load.indices]
@@ -115,7 +115,7 @@ def _operand(load: Expr, anchor: Stage, flow: Dataflow) -> Operand:
     )
 
 
-def _epilogue(anchor: Stage, flow: Dataflow) -> Epilogue | None:
+def _epilogue(anchor: Stage, flow: StageFlow) -> Epilogue | None:
     readers = flow.readers(anchor.buffer)
     if anchor.buffer in flow.params or len(readers) != 1 or readers[0].reducer:
         return None

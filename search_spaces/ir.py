@@ -71,6 +71,16 @@ def call_name(expr: Expr) -> str | None:
     return None
 
 
+def whole_region(buffer: Buffer) -> Any:
+    zeros = [tirx.const(0, dtype_of(extent)) for extent in buffer.shape]
+    return tirx.BufferRegion(buffer, list(map(tvm.ir.Range.from_min_extent, zeros, buffer.shape)))
+
+
+def element_region(load: Expr) -> Any:
+    ranges = [tvm.ir.Range.from_min_extent(index, 1) for index in load.indices]
+    return tirx.BufferRegion(load.source, ranges)
+
+
 def replace_block(block: Any, **changes: Any) -> Any:
     fields = ("iter_vars", "reads", "writes", "name_hint", "body", "init")
     fields_of_scope = ("alloc_buffers", "match_buffers", "annotations")

@@ -22,7 +22,7 @@ from search_spaces import ir
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.reading import presets
 from search_spaces.accelerator.target import AcceleratorTarget
-from search_spaces.accelerator.tiled import ContractionSpace
+from search_spaces.accelerator.tiled import TiledContractionSpace
 from search_spaces.space import Params, realize
 from tuner.checking.arrays import GuardedArray
 from tuner.measure.accelerator.library import Library
@@ -73,12 +73,12 @@ def gemmini(scratchpad: int | None = None, accumulator: int | None = None) -> To
     return Toolchain.with_simulator(find_compiler(None, None), description, computes=False)
 
 
-def space_of(spec: str, simulator: Toolchain) -> ContractionSpace:
+def space_of(spec: str, simulator: Toolchain) -> TiledContractionSpace:
     task = load_workload(spec, {}).tasks[0].task
-    return ContractionSpace(task, AcceleratorTarget(simulator.description))
+    return TiledContractionSpace(task, AcceleratorTarget(simulator.description))
 
 
-def count_cycles(space: ContractionSpace, params: Params, simulator: Toolchain) -> float:
+def count_cycles(space: TiledContractionSpace, params: Params, simulator: Toolchain) -> float:
     kernel = realize(space, params)[1].kernel
     arrays = [GuardedArray(ir.shape_of(each), ir.dtype_of(each)) for each in kernel.params]
     library = Library(simulator.library({"kernel": kernel}))
@@ -124,7 +124,7 @@ def print_resnet(trials: int) -> None:
     row("All", sum(layers.values()), *totals)
 
 
-def mapped_point(space: ContractionSpace, row: Mapping[str, str]) -> Params | None:
+def mapped_point(space: TiledContractionSpace, row: Mapping[str, str]) -> Params | None:
     """A published mapping's blocks and order, double-buffered where that fits."""
     outer = re.findall(r"([A-Z])(\d+)", row["mapping.mapping"].split(" - ")[0].partition(" ")[2])
     size = {name: int(row[f"prob.{name}"]) for name in "CKPQRS"}

@@ -13,8 +13,11 @@ from search_spaces.linear import Linear
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
-    """Neighbouring loops as one, with what a step adds on chip, in memory and to each bound."""
+class FusedLoop:
+    """Neighbouring loops of a copy, fused into one.
+
+    `chip`, `memory` and `bounds` say what a step adds to the two offsets and to each bound.
+    """
 
     loops: tuple[Var, ...]
     extent: int
@@ -25,11 +28,14 @@ class Run:
 
 @dataclass(frozen=True, eq=False)
 class BoxCopy:
-    """One box for each pass through `outer`. The offsets and bounds are those of its corner."""
+    """A copy that moves one 2-D box at each pass through the `outer` loops.
+
+    The offsets and bounds are those of the box's first corner.
+    """
 
     outer: Mapping[Var, int]
-    rows: Run
-    columns: Run
+    rows: FusedLoop
+    columns: FusedLoop
     chip: Linear
     memory: Linear
     bounds: Sequence[Linear]
@@ -40,17 +46,17 @@ def plan_boxes(leaf: Leaf, chip: Linear, chain: Mapping[Var, int], call: Transfe
     forms = [chip, leaf.offset, *bounds]
     if not all(isinstance(term, tirx.Var) for form in forms for term, _ in form.terms):
         raise Rejected("a copy to or from on-chip memory has no constant strides")
-    runs: list[Run] = []
+    runs: list[FusedLoop] = []
     for var, extent in reversed(list(leaf.loops.items())):
         on_chip, in_memory, *steps = (form.coefficient(var) for form in forms)
-        run = Run((var,), extent, on_chip, in_memory, tuple(steps))
+        run = FusedLoop((var,), extent, on_chip, in_memory, tuple(steps))
         if extent > 1 and runs and _continues(runs[-1], run):
             runs[-1] = replace(
                 runs[-1], loops=(*runs[-1].loops, var), extent=runs[-1].extent * extent
             )
         elif extent > 1:
             runs.append(run)
-    single = Run((), 1, 1, 1, (0,) * len(bounds))
+    single = FusedLoop((), 1, 1, 1, (0,) * len(bounds))
     is_usable = bool(runs) and runs[0].chip == 1
     columns = (
         runs[0] if is_usable and (runs[0].memory == 1 or call.takes("column_stride")) else single
@@ -76,7 +82,7 @@ def plan_boxes(leaf: Leaf, chip: Linear, chain: Mapping[Var, int], call: Transfe
     return BoxCopy(outer, rows, columns, chip, memory, bounds)
 
 
-def _continues(inner: Run, outer: Run) -> bool:
+def _continues(inner: FusedLoop, outer: FusedLoop) -> bool:
     pairs = zip(
         (inner.chip, inner.memory, *inner.bounds),
         (outer.chip, outer.memory, *outer.bounds),

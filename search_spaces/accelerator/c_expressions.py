@@ -47,7 +47,10 @@ def c_literal(value: float, dtype: str) -> str:
 
 
 class Expressions:
-    """Names variables, and notes in `helpers` the (operation, dtype) of each helper it calls."""
+    """The printer of scalar expressions as C, which also names the variables.
+
+    It notes in `helpers` the operation and dtype of each helper function that it calls.
+    """
 
     def __init__(self, taken: Collection[str], helpers: set[tuple[str, str]]) -> None:
         self._taken, self._helpers = set(taken), helpers

@@ -10,7 +10,7 @@ from tvm import s_tir, tirx
 
 from search_spaces import ir
 from search_spaces.accelerator.c_expressions import Expressions, c_type
-from search_spaces.accelerator.c_writer import Writer
+from search_spaces.accelerator.c_writer import CWriter
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.fields import round_up
 from search_spaces.accelerator.nests import called_instruction, read_nest, role_of
@@ -25,10 +25,11 @@ _MOST_ELEMENTS = 2**31 - 1
 
 @dataclass(frozen=True)
 class CSource:
-    """`text` includes driver.h, and defines `static void tuner_NAME(...)` for each function.
+    """The C code of scheduled functions.
 
-    They take a pointer for each of their `parameters`, whose C types are given, and share
-    `scratch_bytes` of static memory.
+    `text` includes driver.h, and defines `static void tuner_NAME(...)` for each function. They take
+    a pointer for each of their `parameters`, whose C types are given, and share `scratch_bytes` of
+    static memory.
     """
 
     text: str
@@ -59,6 +60,8 @@ def generate_c(description: Description, functions: Mapping[str, PrimFunc]) -> C
 
 
 class _Function:
+    """The printer of one scheduled function as C."""
+
     def __init__(
         self,
         description: Description,
@@ -68,7 +71,7 @@ class _Function:
     ) -> None:
         self._description, self._func, self._transfers = description, func, transfers
         self._text = Expressions([call.function for _, call in description.calls()], helpers)
-        self._out = Writer(self._text)
+        self._out = CWriter(self._text)
         self.scratch_bytes = 0
         written = {store.buffer for store in ir.collect(func.body, tirx.BufferStore)}
         for block in ir.collect(func.body, s_tir.SBlock):

@@ -5,13 +5,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from search_spaces.accelerator.c_expressions import Expressions
-from search_spaces.accelerator.calls import Call, Instruction
+from search_spaces.accelerator.calls import DriverCall, Instruction
 from search_spaces.accelerator.fields import bytes_of
 from search_spaces.errors import Rejected
 from search_spaces.ir import Var
 
 
-class Writer:
+class CWriter:
+    """A writer of indented lines of C, and of calls of the driver."""
+
     def __init__(self, expressions: Expressions) -> None:
         self.expressions = expressions
         self.lines: list[str] = []
@@ -39,7 +41,7 @@ class Writer:
                     stack.enter_context(self.block(f"for (int {i} = 0; {i} < {extent}; ++{i})"))
             yield
 
-    def call(self, call: Call, values: Mapping[str, object]) -> None:
+    def call(self, call: DriverCall, values: Mapping[str, object]) -> None:
         args = (arg if isinstance(arg, int) else values[arg] for arg in call.args)
         self.line(f"{call.function}({', '.join(map(str, args))});")
 

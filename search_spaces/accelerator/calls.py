@@ -32,7 +32,9 @@ Argument = Annotated[
 ]
 
 
-class Call(Table):
+class DriverCall(Table):
+    """A function of the driver, with the order of its arguments."""
+
     function: CName
     """The driver's C function."""
     args: list[Argument]
@@ -54,7 +56,7 @@ class Call(Table):
             raise Mistake("args", f"{missing[0]!r} is missing; add it")
 
 
-class Instruction(Call):
+class Instruction(DriverCall):
     """One operation of the compute queue."""
 
     kind: Literal["gemm", "dot", "elementwise", "fill"]
@@ -147,7 +149,7 @@ class Instruction(Call):
         return max(-(-self.cycles * rows // self.shape[0]), self.min_cycles)
 
 
-class Transfer(Call):
+class Transfer(DriverCall):
     """A DMA call that copies a 2-D box."""
 
     operands: Annotated[list[Role], Field(min_length=1)]
@@ -162,8 +164,8 @@ class Transfer(Call):
         return self
 
 
-class Fence(Call):
-    """Makes the queue `waiter` wait for all that `signaller` was given so far.
+class Fence(DriverCall):
+    """A call that makes the queue `waiter` wait for all that `signaller` was given so far.
 
     Without those two arguments, everything waits for everything.
     """

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from search_spaces.accelerator.calls import PADS, Call, Fence, Instruction, Transfer
+from search_spaces.accelerator.calls import PADS, DriverCall, Fence, Instruction, Transfer
 from search_spaces.accelerator.fields import (
     Count,
     Cycles,
@@ -129,7 +129,7 @@ class Description(Table):
                 self._check_transfer(f"dma.{key}", call, self.dma)
         return self
 
-    def calls(self) -> Iterator[tuple[str, Call]]:
+    def calls(self) -> Iterator[tuple[str, DriverCall]]:
         """Every function of the driver, with the key of its table."""
         yield from ((f"instruction[{i}]", each) for i, each in enumerate(self.instruction))
         if self.dma is not None and self.fence is not None:
@@ -154,7 +154,7 @@ class Description(Table):
         }
 
     def fill_for(self, instruction: Instruction) -> Instruction | None:
-        """What clears the sums of a gemm or a dot that cannot overwrite them itself."""
+        """What clears the accumulators of a gemm or a dot that cannot overwrite them itself."""
         if instruction.kind == "elementwise" or instruction.takes("accumulate"):
             return None
         fills = (each for each in self.instructions if each.kind == "fill")

@@ -27,6 +27,8 @@ class Mistake(ValueError):
 
 
 class Table(BaseModel):
+    """The base of a description's tables, which are immutable and refuse unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
     )

@@ -6,18 +6,11 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from search_spaces import ir
 from search_spaces.accelerator.calls import Instruction
 from search_spaces.accelerator.description import Description
-from search_spaces.ir import Buffer, Expr, PrimFunc
+from search_spaces.ir import Buffer, PrimFunc, element_region, whole_region
+from search_spaces.variants.v1.tile_problem import OPERATIONS
 
-OPERATIONS: dict[str, Any] = {
-    "add": tirx.Add,
-    "subtract": tirx.Sub,
-    "multiply": tirx.Mul,
-    "max": tirx.Max,
-    "min": tirx.Min,
-}
 _registered: set[str] = set()
 
 
@@ -101,13 +94,3 @@ def _function(instruction: Instruction, buffers: Sequence[Buffer], body: Any) ->
     out, *inputs = map(whole_region, buffers)
     root = s_tir.SBlock([], inputs if instruction.op else [out, *inputs], [out], "root", body)
     return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root))
-
-
-def whole_region(buffer: Buffer) -> Any:
-    zeros = [tirx.const(0, ir.dtype_of(extent)) for extent in buffer.shape]
-    return tirx.BufferRegion(buffer, list(map(tvm.ir.Range.from_min_extent, zeros, buffer.shape)))
-
-
-def element_region(load: Expr) -> Any:
-    ranges = [tvm.ir.Range.from_min_extent(index, 1) for index in load.indices]
-    return tirx.BufferRegion(load.source, ranges)

@@ -12,7 +12,7 @@ from search_spaces.errors import Rejected
 
 @dataclass(frozen=True)
 class Request:
-    """Room for `slots` copies of a buffer, which are used in turn."""
+    """A request for on-chip room for `slots` copies of a buffer, which are used alternately."""
 
     role: Role
     elements: int
@@ -21,14 +21,16 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Allocation:
+    """The on-chip addresses of a buffer: `slots` copies of `slot_bytes` each, from `start`."""
+
     start: int
     slot_bytes: int
     slots: int
 
 
-def plan_memory(description: Description, requests: Sequence[Request]) -> list[Placement]:
-    """For buffers that are all in use at once. Raises Rejected, naming the memory that is full."""
+def plan_memory(description: Description, requests: Sequence[Request]) -> list[Allocation]:
+    """Allocates buffers that are all in use at once. Raises Rejected if a memory is full."""
     ends = dict.fromkeys(description.memory, 0)
     placements = {}
     # Wide elements first, so that the order of the requests does not change the room they take.
@@ -36,7 +38,7 @@ def plan_memory(description: Description, requests: Sequence[Request]) -> list[P
         name = description.memory_name(request.role)
         alignment = math.lcm(description.memory[name].alignment, request.element_bytes)
         size = round_up(request.elements * request.element_bytes, alignment)
-        placements[number] = Placement(round_up(ends[name], alignment), size, request.slots)
+        placements[number] = Allocation(round_up(ends[name], alignment), size, request.slots)
         ends[name] = placements[number].start + size * request.slots
     for name, end in ends.items():
         if end > (size := description.memory[name].size):
@@ -45,7 +47,7 @@ def plan_memory(description: Description, requests: Sequence[Request]) -> list[P
 
 
 def cleared_elements(elements: int, fill: Instruction | None) -> int:
-    """A buffer of sums is made as long as the whole calls that clear it."""
+    """The size of an accumulator buffer, rounded up to the whole calls that clear it."""
     if fill is None:
         return elements
     return round_up(elements, fill.shape[1] if fill.takes("rows") else math.prod(fill.shape))

@@ -17,20 +17,20 @@ from search_spaces.accelerator.c_expressions import flat_offset
 from search_spaces.accelerator.calls import Instruction
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.fields import Role
-from search_spaces.accelerator.memory import Placement, Request, cleared_elements, plan_memory
-from search_spaces.accelerator.problem import bounds_in
+from search_spaces.accelerator.memory import Allocation, Request, cleared_elements, plan_memory
 from search_spaces.errors import Rejected
 from search_spaces.ir import Buffer, Expr, Var
 from search_spaces.linear import Linear
+from search_spaces.variants.v1.tile_problem import bounds_in
 
-#: The annotation of a copy whose on-chip buffer has two halves, used in turn.
+#: The annotation of a copy whose on-chip buffer has two halves, used alternately.
 DOUBLE_BUFFER = "double_buffer"
 _ROLES = ("input", "weight", "output")
 
 
 @dataclass(frozen=True, eq=False)
 class Box:
-    """`sizes` elements along each dimension of a buffer, from `starts`."""
+    """A rectangular part of a buffer: `sizes` elements along each dimension, from `starts`."""
 
     buffer: Buffer
     starts: Sequence[Linear]
@@ -39,8 +39,9 @@ class Box:
 
 @dataclass(frozen=True, eq=False)
 class Leaf:
-    """Runs inside `depth` loops of the chain, before the rest of it unless `late`.
+    """A plain loop nest that copies a box, clears a buffer or repeats an instruction.
 
+    It runs inside `depth` loops of the chain, and before the rest of the chain unless it is `late`.
     `boxes` are on chip. A copy also has `array` and `offset` in main memory, which exist where
     every one of `bounds` is 0 or more.
     """
@@ -61,13 +62,13 @@ class Leaf:
 
 @dataclass(frozen=True, eq=False)
 class ChipBuffer:
-    """It is filled anew at each pass through the `outer` loops."""
+    """A buffer in on-chip memory, which is filled anew at each pass through the `outer` loops."""
 
     role: Role
     outer: Sequence[Var]
     shape: Sequence[int]
     element_bytes: int
-    placement: Placement
+    placement: Allocation
 
     def offset(self, box: Box) -> Linear:
         total = Linear()
@@ -77,7 +78,9 @@ class ChipBuffer:
 
 
 @dataclass(frozen=True, eq=False)
-class Nest:
+class ChipNest:
+    """A scheduled loop nest on the accelerator: its chain of loops, its leaves and its buffers."""
+
     chain: Mapping[Var, int]
     leaves: Sequence[Leaf]
     buffers: Mapping[Buffer, ChipBuffer]
@@ -99,7 +102,7 @@ def called_instruction(description: Description, block: Any) -> Instruction | No
     return next((each for each in description.instruction if each.function == name), None)
 
 
-def read_nest(description: Description, statements: Sequence[Any]) -> Nest:
+def read_nest(description: Description, statements: Sequence[Any]) -> ChipNest:
     """Raises Rejected for a form that the accelerator cannot run."""
     chain: dict[Var, int] = {}
     leaves: list[Leaf] = []
@@ -116,7 +119,7 @@ def read_nest(description: Description, statements: Sequence[Any]) -> Nest:
                 visit(ir.statements_of(statement.body))
 
     visit(statements)
-    return Nest(chain, leaves, _buffers(description, chain, leaves))
+    return ChipNest(chain, leaves, _buffers(description, chain, leaves))
 
 
 def _leaf(description: Description, statement: Any, depth: int, late: bool) -> Leaf:

@@ -16,11 +16,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from search_spaces import ir
-from search_spaces.accelerator.boxes import Run, plan_boxes
+from search_spaces.accelerator.boxes import FusedLoop, plan_boxes
 from search_spaces.accelerator.c_expressions import c_literal, c_type
-from search_spaces.accelerator.c_writer import Writer
+from search_spaces.accelerator.c_writer import CWriter
 from search_spaces.accelerator.description import Description, Direction
-from search_spaces.accelerator.nests import Box, Leaf, Nest
+from search_spaces.accelerator.nests import Box, ChipNest, Leaf
 from search_spaces.errors import Rejected
 from search_spaces.linear import Linear
 
@@ -28,9 +28,14 @@ LOAD, COMPUTE, STORE, HOST = (f"TUNER_{name}" for name in ("LOAD", "COMPUTE", "S
 
 
 class Pipeline:
-    """`used` collects the DMA functions that it needs helpers for."""
+    """The writer of one nest as a software pipeline in C.
 
-    def __init__(self, description: Description, nest: Nest, out: Writer, used: set[str]) -> None:
+    `used` collects the DMA functions that it needs helpers for.
+    """
+
+    def __init__(
+        self, description: Description, nest: ChipNest, out: CWriter, used: set[str]
+    ) -> None:
         self._description, self._nest, self._out, self._used = description, nest, out, used
         self._text = out.expressions
         self._step = self._text.new_name("step")
@@ -209,7 +214,7 @@ class Pipeline:
             extra = f", {fill}, {int(leaf.fill == 0)}" if leaf.kind == "load" else ""
             self._out.line(f"tuner_{direction}_{calls[0].function}({name}{extra});")
 
-    def _clip(self, box: str, slack: str, rows: Run, columns: Run, number: int) -> None:
+    def _clip(self, box: str, slack: str, rows: FusedLoop, columns: FusedLoop, number: int) -> None:
         sides = ("top", "bottom", "rows") if rows.bounds[number] else ("left", "right", "columns")
         step = rows.bounds[number] or columns.bounds[number]
         before, after, extent = (f"{box}.{side}" for side in sides)

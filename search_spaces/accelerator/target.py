@@ -12,7 +12,7 @@ from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.host import HostSpace
 from search_spaces.accelerator.intrinsics import register_intrinsics
 from search_spaces.accelerator.reading import presets, read_description
-from search_spaces.accelerator.tiled import ContractionSpace, ElementwiseSpace
+from search_spaces.accelerator.tiled import ElementwiseSpace, TiledContractionSpace
 from search_spaces.ir import PrimFunc
 from search_spaces.space import SearchSpace
 
@@ -61,7 +61,7 @@ class AcceleratorTarget:
         return tvm.target.Target("c")
 
     def spaces(self) -> Sequence[type[SearchSpace]]:
-        return [ContractionSpace, ElementwiseSpace, HostSpace]
+        return [TiledContractionSpace, ElementwiseSpace, HostSpace]
 
     def register_intrinsics(self) -> None:
         register_intrinsics(self.description)

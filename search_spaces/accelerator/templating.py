@@ -6,7 +6,7 @@ Of a description, only numbers, checked identifiers and words from fixed lists e
 from typing import Any
 
 from search_spaces.accelerator.c_expressions import c_type
-from search_spaces.accelerator.calls import Call, Instruction, Transfer
+from search_spaces.accelerator.calls import DriverCall, Instruction, Transfer
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.fields import bytes_of
 from search_spaces.templating import Templates
@@ -35,7 +35,7 @@ def simulator_source(description: Description) -> str:
     return render("sim.c", description, version=SIMULATOR_VERSION)
 
 
-def _prototype(description: Description, call: Call) -> str:
+def _prototype(description: Description, call: DriverCall) -> str:
     pointers = {}
     if isinstance(call, Instruction) and not description.memory:
         pointers = {

@@ -19,17 +19,22 @@ from search_spaces import ir
 from search_spaces.accelerator.calls import Instruction
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.intrinsics import intrinsic_name, scope_of
-from search_spaces.accelerator.layout import Form, Layout, lay_out
 from search_spaces.accelerator.nests import DOUBLE_BUFFER
-from search_spaces.accelerator.problem import Loop, Problem, contraction_of, elementwise_of
-from search_spaces.accelerator.tiled_variant import COMPUTE, COPIES, lies_as_needed
-from search_spaces.accelerator.tiling import OUT_LEVEL, Tiling
+from search_spaces.accelerator.tiling import OUT_LEVEL, BlockTiling
 from search_spaces.errors import NotApplicable, Rejected
 from search_spaces.phases import ScheduleBuilder
 from search_spaces.space import Params, SearchSpace, Value
 from search_spaces.target import Target
 from search_spaces.task import Task
 from search_spaces.variants import Variant
+from search_spaces.variants.v1.tile_layout import InstructionForm, TileLayout, lay_out
+from search_spaces.variants.v1.tile_problem import (
+    TileLoop,
+    TileProblem,
+    contraction_of,
+    elementwise_of,
+)
+from search_spaces.variants.v1.tiles import COMPUTE, COPIES, lies_as_needed
 
 _PLACES = ("start", "outer", "inner", "step")
 _ARRAYS = ("a", "b", "out")
@@ -37,7 +42,7 @@ _GUESSES = 5
 
 
 class TiledSpace(SearchSpace):
-    """One instruction, on a problem that it can compute."""
+    """The base of the spaces that feed tiles of a problem to one instruction."""
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
@@ -60,7 +65,7 @@ class TiledSpace(SearchSpace):
         self._adopt(min(costs, key=lambda each: each[0])[1])
 
     @abstractmethod
-    def _find(self, task: Task) -> Problem: ...
+    def _find(self, task: Task) -> TileProblem: ...
 
     def variant(self, params: Params) -> Variant:
         tiling = self._tiling(params)
@@ -191,7 +196,7 @@ class TiledSpace(SearchSpace):
         self.instruction = instruction
         self._moved = _ARRAYS if self.description.memory else ()
         self._doubled: dict[str, Value] = {f"double_{name}": True for name in self._moved}
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[int, TileLayout] = {}
         layout = self._layout(instruction.shape[0])
         # For each number of calls, the fewest rows that need no more.
         extent = layout.taken[0].extent
@@ -205,7 +210,7 @@ class TiledSpace(SearchSpace):
         self.parameters = {"rows": rows, **self._sizes, **self._choices(layout)}
         self.check(self._smallest())
 
-    def _choices(self, layout: Layout) -> dict[str, Sequence[Value]]:
+    def _choices(self, layout: TileLayout) -> dict[str, Sequence[Value]]:
         choices: dict[str, Sequence[Value]] = {}
         if self._moved and self._problem.op is None:
             choices = {"order": ("rows", "columns"), "a_at": _PLACES[::-1], "b_at": _PLACES[::-1]}
@@ -215,7 +220,7 @@ class TiledSpace(SearchSpace):
                 choices[f"repack_{name}"] = (True, False)
         return choices
 
-    def _blocked(self, layout: Layout) -> dict[str, Loop]:
+    def _blocked(self, layout: TileLayout) -> dict[str, TileLoop]:
         """The loops whose block size is a parameter, under names that no author has chosen."""
         problem = layout.problem
         shared = problem.used_by(*_ARRAYS) if problem.op is None else []
@@ -234,21 +239,21 @@ class TiledSpace(SearchSpace):
             if loop.extent > layout.tiles[loop] or loop is layout.taken[0]
         }
 
-    def _form(self, rows: int) -> Form:
+    def _form(self, rows: int) -> InstructionForm:
         instruction = self.instruction
         # Packed tile by tile, a constant is read in long runs.
         packed = self._problem.op is None and self._problem.arrays["b"].constant
         dense = [n for n in _ARRAYS if not instruction.is_strided(n) or (n == "b" and packed)]
-        return Form(
+        return InstructionForm(
             instruction.kind, [rows, *instruction.shape[1:]], instruction.transposed_b, dense
         )
 
-    def _layout(self, rows: int) -> Layout:
+    def _layout(self, rows: int) -> TileLayout:
         if rows not in self._layouts:
             self._layouts[rows] = lay_out(self._problem, self._form(rows))
         return self._layouts[rows]
 
-    def _tiling(self, params: Params) -> Tiling:
+    def _tiling(self, params: Params) -> BlockTiling:
         layout = self._layout(int(params["rows"]))
         problem = layout.problem
         blocks = {loop: loop.extent if loop in layout.unsplit else 1 for loop in problem.loops}
@@ -261,7 +266,9 @@ class TiledSpace(SearchSpace):
         groups = [[*shared, *first], second, problem.used_by("a", "b")]
         levels = {n: _PLACES.index(str(params.get(f"{n}_at", _PLACES[2]))) for n in self._moved}
         doubled = frozenset(name for name in self._moved if params[f"double_{name}"])
-        tiling = Tiling(self.description, self.instruction, layout, groups, blocks, levels, doubled)
+        tiling = BlockTiling(
+            self.description, self.instruction, layout, groups, blocks, levels, doubled
+        )
         if self._moved:
             repacked = [n for n in _ARRAYS if params.get(f"repack_{n}", problem.arrays[n].constant)]
         else:
@@ -299,19 +306,21 @@ class TiledSpace(SearchSpace):
         return point
 
 
-class ContractionSpace(TiledSpace):
-    """Matmuls and convolutions, on a gemm or a dot product."""
+class TiledContractionSpace(TiledSpace):
+    """The space for matmuls and convolutions, on a gemm or dot-product instruction."""
 
     name = "accelerator_contraction"
 
-    def _find(self, task: Task) -> Problem:
+    def _find(self, task: Task) -> TileProblem:
         return contraction_of(task)
 
 
 class ElementwiseSpace(TiledSpace):
+    """The space for an operation on two arrays of one shape, on an elementwise instruction."""
+
     name = "accelerator_elementwise"
 
-    def _find(self, task: Task) -> Problem:
+    def _find(self, task: Task) -> TileProblem:
         return elementwise_of(task)
 
 

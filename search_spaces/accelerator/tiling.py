@@ -8,41 +8,43 @@ from functools import cached_property
 from search_spaces.accelerator.calls import Instruction
 from search_spaces.accelerator.description import Description, Direction
 from search_spaces.accelerator.fields import bytes_of
-from search_spaces.accelerator.layout import Layout
 from search_spaces.accelerator.memory import Request, cleared_elements, plan_memory
-from search_spaces.accelerator.problem import Loop
+from search_spaces.variants.v1.tile_layout import TileLayout
+from search_spaces.variants.v1.tile_problem import TileLoop
 
-#: The sums stay on chip while the third group of loops, the reducing one, runs.
+#: The accumulators stay on chip while the third group of loops, the reducing one, runs.
 OUT_LEVEL = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Tiling:
-    """`groups` of loops step from block to block, outermost first. A block has `blocks` tiles.
+class BlockTiling:
+    """The division of a problem into blocks of tiles, for one point of a tiled space.
 
-    An array at level n is moved inside the first n groups, for all that the others need.
+    The `groups` of loops step from block to block, outermost first, and a block has `blocks` tiles
+    along each loop. An array at level n is moved inside the first n groups, with all that the other
+    groups need.
     """
 
     description: Description
     instruction: Instruction
-    layout: Layout
-    groups: Sequence[Sequence[Loop]]
-    blocks: Mapping[Loop, int]
+    layout: TileLayout
+    groups: Sequence[Sequence[TileLoop]]
+    blocks: Mapping[TileLoop, int]
     levels: Mapping[str, int]
     doubled: frozenset[str]
     repacked: Sequence[str] = ()
 
     @cached_property
-    def block_extents(self) -> dict[Loop, int]:
+    def block_extents(self) -> dict[TileLoop, int]:
         return {loop: self.blocks[loop] * tile for loop, tile in self.layout.tiles.items()}
 
     @cached_property
-    def counts(self) -> dict[Loop, int]:
+    def counts(self) -> dict[TileLoop, int]:
         return {loop: -(-loop.extent // size) for loop, size in self.block_extents.items()}
 
     @cached_property
-    def extents(self) -> dict[Loop, int]:
-        """With the padding that makes every block whole."""
+    def extents(self) -> dict[TileLoop, int]:
+        """Each loop's extent, with the padding that makes every block whole."""
         return {loop: self.counts[loop] * size for loop, size in self.block_extents.items()}
 
     @property

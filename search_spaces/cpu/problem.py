@@ -13,7 +13,7 @@ from search_spaces.analysis import Contraction, Operand, find_contraction
 from search_spaces.cpu.arrangement import Arrangement, Dim
 from search_spaces.cpu.dot_products import DotProduct, dot_product_of
 from search_spaces.cpu.hardware import Cpu
-from search_spaces.inlining import Dataflow
+from search_spaces.inlining import StageFlow
 from search_spaces.stages import Axis
 from search_spaces.task import Task
 from search_spaces.variants import DIRECT, Variant
@@ -31,7 +31,7 @@ class Problem:
 
     @classmethod
     def of(cls, task: Task, cpu: Cpu, threads: int) -> "Problem":
-        found = find_contraction(Dataflow.of(task.func, task.constants, task.stages))
+        found = find_contraction(StageFlow.of(task.func, task.constants, task.stages))
         position = [stage.name for stage in task.stages].index(found.anchor.name)
         dot = dot_product_of(cpu)
         if dot and (grouped := _grouped_variant(found, position, dot)):
@@ -40,7 +40,7 @@ class Problem:
             variant, dot = Variant("copied_operand", args={"stage": position}), None
         else:
             return cls(cpu, threads, DIRECT, found)
-        found = find_contraction(Dataflow.of(variant.apply(task), task.constants))
+        found = find_contraction(StageFlow.of(variant.apply(task), task.constants))
         return cls(cpu, threads, variant, found, dot)
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from search_spaces.cpu.hardware import cpu_of
 from search_spaces.cpu.stage_nest import PARALLEL_WORK, Vectors, schedule_stage
-from search_spaces.inlining import Dataflow, inline_stages, is_padding
+from search_spaces.inlining import StageFlow, inline_stages, is_padding
 from search_spaces.phases import ScheduleBuilder
 from search_spaces.space import Params, SearchSpace
 from search_spaces.target import Target
@@ -17,7 +17,7 @@ class StagewiseSpace(SearchSpace):
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
         self._cpu = cpu_of(target)
-        self._flow = Dataflow.of(task.func, task.constants, task.stages)
+        self._flow = StageFlow.of(task.func, task.constants, task.stages)
         self._largest = max(stage.work for stage in task.stages)
         may_pay = target.threads > 1 and self._largest >= PARALLEL_WORK // 4
         self.parameters = {

@@ -17,15 +17,15 @@ from search_spaces.cpu.contraction_nest import vectorize_sums
 from search_spaces.cpu.dot_products import DotProduct, dot_product_of
 from search_spaces.cpu.hardware import cpu_of
 from search_spaces.cpu.stage_nest import Vectors, schedule_stage
-from search_spaces.cpu.winograd import WINDOW, read_convolution
 from search_spaces.errors import NotApplicable, Rejected
-from search_spaces.inlining import Dataflow, inline_stages
+from search_spaces.inlining import StageFlow, inline_stages
 from search_spaces.phases import Block, Loop, ScheduleBuilder
 from search_spaces.space import Params, SearchSpace
 from search_spaces.stages import read_stages
 from search_spaces.target import Target
 from search_spaces.task import Task
 from search_spaces.variants import Variant
+from search_spaces.variants.v1.winograd import WINDOW, read_convolution
 
 _OWN_STAGES = ("weights", "data_half", "data", "products", "results_half", "results")
 _BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -46,7 +46,10 @@ class WinogradSpace(SearchSpace):
         anchor = max(task.stages, key=lambda stage: stage.work)
         self._position, self._conv = task.stages.index(anchor), read_convolution(anchor)
         conv = self._conv
-        if conv.filters.source not in Dataflow.of(task.func, task.constants, task.stages).constants:
+        if (
+            conv.filters.source
+            not in StageFlow.of(task.func, task.constants, task.stages).constants
+        ):
             raise NotApplicable("its filters are not constant, so each call would transform them")
         if min(conv.c.extent, conv.k.extent) < _FEWEST_CHANNELS:
             raise NotApplicable(f"it needs at least {_FEWEST_CHANNELS} channels in and out")
@@ -111,7 +114,7 @@ class WinogradSpace(SearchSpace):
 
     def schedule(self, builder: ScheduleBuilder, params: Params) -> None:
         stages = read_stages(builder.unchecked.mod["main"])
-        flow = Dataflow.of(builder.unchecked.mod["main"], self.task.constants, stages)
+        flow = StageFlow.of(builder.unchecked.mod["main"], self.task.constants, stages)
         own = {stage.name: stage for stage in stages if stage.name in _OWN_STAGES}
         weights, data_half, data, products, results_half, results = (
             builder.block_of(own[name]) for name in _OWN_STAGES

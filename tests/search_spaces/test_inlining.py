@@ -2,7 +2,7 @@ import pytest
 from tvm import te
 
 import tuner
-from search_spaces.inlining import Dataflow, cast_depth
+from search_spaces.inlining import StageFlow, cast_depth
 
 
 def doubling(y):
@@ -29,7 +29,7 @@ def chain(link, length):
 
 
 def kept_stages(func):
-    flow = Dataflow.of(func, ())
+    flow = StageFlow.of(func, ())
     inlined = flow.worth_inlining()
     assert len(inlined) < 8 * (len(flow.stages) - len(inlined)), "expanding this would hang"
     return flow.without(inlined).stages

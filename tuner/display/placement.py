@@ -2,10 +2,10 @@
 
 from db.standings import BASELINE_SPACE
 from search_spaces.accelerator.host import HostSpace
-from search_spaces.accelerator.tiled import ContractionSpace, ElementwiseSpace
+from search_spaces.accelerator.tiled import ElementwiseSpace, TiledContractionSpace
 
 _PLACES = {
-    ContractionSpace.name: "accelerator",
+    TiledContractionSpace.name: "accelerator",
     ElementwiseSpace.name: "accelerator",
     HostSpace.name: "host",
     BASELINE_SPACE: "host",

@@ -13,7 +13,7 @@ from tvm import tirx
 from db import Store
 from search_spaces import ir
 from search_spaces.accelerator.templating import driver_header, simulator_source
-from search_spaces.accelerator.tiled import ContractionSpace
+from search_spaces.accelerator.tiled import TiledContractionSpace
 from search_spaces.errors import NotApplicable
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
@@ -118,7 +118,7 @@ def _has_contraction(task: Task) -> bool:
 
 def _refusal(target: Target, task: Task) -> str | None:
     try:
-        ContractionSpace(task, target)
+        TiledContractionSpace(task, target)
     except NotApplicable as reason:
         return str(reason)
     return None

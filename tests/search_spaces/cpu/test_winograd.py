@@ -6,9 +6,9 @@ import pytest
 
 from search_spaces.cpu.hardware import host_cpu, parse_cpu
 from search_spaces.cpu.target import CpuTarget
-from search_spaces.cpu.winograd import transforms
 from search_spaces.cpu.winograd_space import WinogradSpace
 from search_spaces.errors import NotApplicable
+from search_spaces.variants.v1.winograd import transforms
 from tuner.search.points import Points
 
 HOST = CpuTarget(host_cpu(), threads=2)

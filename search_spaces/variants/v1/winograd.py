@@ -20,12 +20,12 @@ import tvm_ffi
 from tvm import tirx
 
 from search_spaces import ir
-from search_spaces.analysis import factors_of
 from search_spaces.errors import NotApplicable
 from search_spaces.ir import Expr, PrimFunc
 from search_spaces.linear import Linear
 from search_spaces.stages import Axis, Stage, new_axis, new_stage, write_stages
 from search_spaces.task import Task
+from search_spaces.variants.v1.factors import bare_factors
 
 WINDOW = 3
 _POINTS = (0, 1, -1, 2, -2)
@@ -66,7 +66,7 @@ class Convolution:
 
 def read_convolution(stage: Stage) -> Convolution:
     """Raises NotApplicable unless the stage is a dense 3x3 convolution of stride 1."""
-    loads = factors_of(stage) or ()
+    loads = bare_factors(stage)
     for image, filters in (loads, loads[::-1]) if loads else ():
         indices = [Linear.of(index) for index in image.indices]
         pairs = [

@@ -6,10 +6,10 @@ from dataclasses import replace
 from tvm import tirx
 
 from search_spaces import ir
-from search_spaces.analysis import factors_of
 from search_spaces.ir import Expr, PrimFunc
 from search_spaces.stages import Axis, Stage, new_axis, new_stage, write_stages
 from search_spaces.task import Task
+from search_spaces.variants.v1.factors import bare_factors
 
 
 def copy_operand(task: Task, *, stage: int) -> PrimFunc:
@@ -98,9 +98,9 @@ def group_operands(
     )
 
 
-def _factors(anchor: Stage) -> tuple[Expr, Expr]:
-    factors = factors_of(anchor)
-    if factors is None:
+def _factors(anchor: Stage) -> list[Expr]:
+    factors = bare_factors(anchor)
+    if not factors:
         raise ValueError(f"block {anchor.name} is not a sum of products")
     return factors
 

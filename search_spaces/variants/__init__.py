@@ -1,7 +1,7 @@
 """Named, versioned rewrites of a task, for what no schedule primitive can say.
 
 A variant has the task's inputs and outputs. Stored trials name it, so a released version never
-changes and never leaves this table.
+changes and never leaves this table. Its code is frozen in a package of its own, such as `v1`.
 """
 
 import pkgutil
@@ -16,7 +16,10 @@ from search_spaces.task import Task
 
 @dataclass(frozen=True)
 class Variant:
-    """`args` are JSON values, and with the task they decide the rewritten function."""
+    """The rewrite of a task that a trace starts from, as a stored trial names it.
+
+    `args` are JSON values. Together with the task, they decide the rewritten function.
+    """
 
     name: str = "direct"
     version: int = 1
@@ -41,7 +44,10 @@ class Variant:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """`function` names a `(task, **args) -> PrimFunc`, which is imported when first needed."""
+    """The code of one version of a variant.
+
+    `function` names a `(task, **args) -> PrimFunc`, which is imported when first needed.
+    """
 
     function: str
     error_factor: float = 1.0
@@ -50,11 +56,11 @@ class Rewrite:
 DIRECT = Variant()
 REWRITES = {
     ("direct", 1): Rewrite("search_spaces.variants:unchanged"),
-    ("copied_operand", 1): Rewrite("search_spaces.cpu.operand_variants:copy_operand"),
-    ("u8_offset", 1): Rewrite("search_spaces.cpu.operand_variants:group_operands"),
-    ("winograd", 1): Rewrite("search_spaces.cpu.winograd:rewrite", error_factor=16.0),
-    ("dot_groups", 1): Rewrite("search_spaces.cpu.operand_variants:group_operands"),
-    ("accelerator_tiles", 1): Rewrite("search_spaces.accelerator.tiled_variant:rewrite"),
+    ("copied_operand", 1): Rewrite("search_spaces.variants.v1.operands:copy_operand"),
+    ("u8_offset", 1): Rewrite("search_spaces.variants.v1.operands:group_operands"),
+    ("winograd", 1): Rewrite("search_spaces.variants.v1.winograd:rewrite", error_factor=16.0),
+    ("dot_groups", 1): Rewrite("search_spaces.variants.v1.operands:group_operands"),
+    ("accelerator_tiles", 1): Rewrite("search_spaces.variants.v1.tiles:rewrite"),
 }
 
 

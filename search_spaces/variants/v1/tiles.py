@@ -13,13 +13,17 @@ import tvm
 from tvm import s_tir, tirx
 
 from search_spaces import ir
-from search_spaces.accelerator.intrinsics import OPERATIONS, element_region, whole_region
-from search_spaces.accelerator.layout import Dim, Form, Layout, lay_out
-from search_spaces.accelerator.problem import Loop, contraction_of, elementwise_of
-from search_spaces.inlining import Dataflow
-from search_spaces.ir import Buffer, Expr, PrimFunc
+from search_spaces.ir import Buffer, Expr, PrimFunc, element_region, whole_region
 from search_spaces.stages import Axis, Stage, new_axis, new_stage, write_stages
 from search_spaces.task import Task
+from search_spaces.variants.v1.inlining import FrozenFlow
+from search_spaces.variants.v1.tile_layout import BufferDim, InstructionForm, TileLayout, lay_out
+from search_spaces.variants.v1.tile_problem import (
+    OPERATIONS,
+    TileLoop,
+    contraction_of,
+    elementwise_of,
+)
 
 COMPUTE = "compute"
 #: The block that moves each array.
@@ -34,14 +38,14 @@ def rewrite(
     repacked: Sequence[str],
     on_chip: bool,
 ) -> PrimFunc:
-    """`extents` are those of the layout's loops after padding."""
+    """The task in whole tiles. `extents` are those of the layout's loops after padding."""
     problem = elementwise_of(task) if form["kind"] == "elementwise" else contraction_of(task)
-    layout = lay_out(problem, Form(**form))
+    layout = lay_out(problem, InstructionForm(**form))
     padded = dict(zip(layout.problem.loops, extents, strict=True))
     return _Rewriter(layout, padded, repacked, on_chip).function(task)
 
 
-def lies_as_needed(layout: Layout, name: str, extents: Mapping[Loop, int]) -> bool:
+def lies_as_needed(layout: TileLayout, name: str, extents: Mapping[TileLoop, int]) -> bool:
     """Whether an instruction that works in main memory can use the array where it is."""
     access, dims = layout.problem.arrays[name], layout.dims[name]
     return ir.shape_of(access.buffer) == tuple(layout.shape(name, extents)) and all(
@@ -52,8 +56,14 @@ def lies_as_needed(layout: Layout, name: str, extents: Mapping[Loop, int]) -> bo
 
 
 class _Rewriter:
+    """The builder of one task's tiled function."""
+
     def __init__(
-        self, layout: Layout, extents: Mapping[Loop, int], repacked: Sequence[str], on_chip: bool
+        self,
+        layout: TileLayout,
+        extents: Mapping[TileLoop, int],
+        repacked: Sequence[str],
+        on_chip: bool,
     ) -> None:
         self._layout, self._extents = layout, extents
         self._repacked, self._on_chip = repacked, on_chip
@@ -149,7 +159,7 @@ class _Rewriter:
         dtype = ir.dtype_of(self._problem.anchor.buffer)
         return OPERATIONS[self._problem.op or "multiply"](left.astype(dtype), right.astype(dtype))
 
-    def _position(self, dim: Dim) -> Expr:
+    def _position(self, dim: BufferDim) -> Expr:
         """Where the compute block is along a dimension of a buffer."""
         steps = {loop: step // dim.unit for loop, step in dim.index.steps.items()}
         tiled = next((loop for loop in steps if loop in self._inner), next(iter(steps)))
@@ -207,7 +217,7 @@ def _tidied(stages: Sequence[Stage], task: Task) -> list[Stage]:
         if stage.buffer in needed:
             needed.update(stage.sources)
             kept.insert(0, stage)
-    flow = Dataflow.of(task.func, task.constants, kept)
+    flow = FrozenFlow.of(task.func, task.constants, kept)
     ours = [stage for stage in kept if stage.name in (COMPUTE, *COPIES.values())]
     keep = [buffer for stage in ours for buffer in (stage.buffer, *stage.sources)]
     return list(flow.without(flow.worth_inlining(keep)).stages)

@@ -14,13 +14,16 @@ from functools import cached_property
 from typing import Literal
 
 from search_spaces import ir
-from search_spaces.accelerator.problem import Index, Loop, Problem
 from search_spaces.errors import NotApplicable
+from search_spaces.variants.v1.tile_problem import Index, TileLoop, TileProblem
 
 
 @dataclass(frozen=True)
-class Form:
-    """What a layout depends on in an instruction. `dense` operands are laid out tile by tile."""
+class InstructionForm:
+    """The facts of an instruction that decide a layout.
+
+    The operands in `dense` are laid out tile by tile.
+    """
 
     kind: str
     shape: Sequence[int]
@@ -29,7 +32,7 @@ class Form:
 
 
 @dataclass(frozen=True, eq=False)
-class Dim:
+class BufferDim:
     """A dimension of a buffer: all of an index, or one of two parts into which `size` cuts it."""
 
     index: Index
@@ -38,7 +41,7 @@ class Dim:
 
     @cached_property
     def unit(self) -> int:
-        """Elements that no loop reaches are left out, so one step here may be several there."""
+        """The elements of the array in one step, since those that no loop reaches are left out."""
         return math.gcd(*self.index.steps.values()) or 1
 
     @property
@@ -46,7 +49,7 @@ class Dim:
         """How far one step moves along the array's own dimension."""
         return self.unit * (self.size if self.part in ("outer", "along") else 1)
 
-    def extent(self, extents: Mapping[Loop, int]) -> int:
+    def extent(self, extents: Mapping[TileLoop, int]) -> int:
         last = sum(step * (extents[loop] - 1) for loop, step in self.index.steps.items())
         last //= self.unit
         if self.part in ("outer", "along"):
@@ -55,19 +58,22 @@ class Dim:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    """`taken` are the instruction's loops, in the order of its shape."""
+class TileLayout:
+    """The layout of a problem's three arrays for one instruction.
 
-    problem: Problem
-    taken: tuple[Loop, ...]
-    tiles: Mapping[Loop, int]
-    dims: Mapping[str, Sequence[Dim]]
+    `taken` are the loops that the instruction runs, in the order of its shape.
+    """
 
-    def shape(self, array: str, extents: Mapping[Loop, int]) -> list[int]:
+    problem: TileProblem
+    taken: tuple[TileLoop, ...]
+    tiles: Mapping[TileLoop, int]
+    dims: Mapping[str, Sequence[BufferDim]]
+
+    def shape(self, array: str, extents: Mapping[TileLoop, int]) -> list[int]:
         return [dim.extent(extents) for dim in self.dims[array]]
 
     @cached_property
-    def unsplit(self) -> set[Loop]:
+    def unsplit(self) -> set[TileLoop]:
         """The window that a phase depends on, which no block may cut."""
         phases = [dim for dim in self.dims["a"] if dim.part == "phase"]
         return {loop for dim in phases for loop in dim.index.steps} - set(self.taken)
@@ -85,8 +91,11 @@ class Layout:
         return found
 
 
-def lay_out(problem: Problem, form: Form) -> Layout:
-    """Raises NotApplicable, naming the dimension or stride that the instruction cannot take."""
+def lay_out(problem: TileProblem, form: InstructionForm) -> TileLayout:
+    """The layout that the instruction needs.
+
+    Raises NotApplicable, naming the dimension or stride that the instruction cannot take.
+    """
     problem, taken = _taken_loops(problem, form)
     tiles = dict.fromkeys(problem.loops, 1) | dict(zip(taken, form.shape, strict=True))
     trailing = {"out": taken, "a": taken, "b": taken}
@@ -99,32 +108,39 @@ def lay_out(problem: Problem, form: Form) -> Layout:
     dims = {}
     for name, access in problem.arrays.items():
         last = [index for loop in trailing[name] if (index := access.index_of(loop))]
-        others = [Dim(index) for index in access.indices if index.steps and index not in last]
+        others = [BufferDim(index) for index in access.indices if index.steps and index not in last]
         if form.kind == "dot":
-            dims[name] = [*others, *map(Dim, last)]
+            dims[name] = [*others, *map(BufferDim, last)]
         else:
             dims[name] = _matrix_dims(others, last, trailing[name], tiles, name in form.dense)
-    return Layout(problem, taken, tiles, dims)
+    return TileLayout(problem, taken, tiles, dims)
 
 
 def _matrix_dims(
-    others: list[Dim],
+    others: list[BufferDim],
     last: list[Index],
-    loops: Sequence[Loop],
-    tiles: Mapping[Loop, int],
+    loops: Sequence[TileLoop],
+    tiles: Mapping[TileLoop, int],
     dense: bool,
-) -> list[Dim]:
+) -> list[BufferDim]:
     (rows, columns), (height, width) = last, (tiles[loop] for loop in loops)
-    row_dims = [Dim(rows)]
+    row_dims = [BufferDim(rows)]
     stride = rows.steps[loops[0]] // row_dims[0].unit
     if stride > 1 and height > 1:
-        row_dims = [Dim(rows, "phase", stride), Dim(rows, "along", stride)]
+        row_dims = [BufferDim(rows, "phase", stride), BufferDim(rows, "along", stride)]
     if not dense:
-        return [*others, *row_dims, Dim(columns)]
-    return [Dim(columns, "outer", width), *others, *row_dims, Dim(columns, "inner", width)]
+        return [*others, *row_dims, BufferDim(columns)]
+    return [
+        BufferDim(columns, "outer", width),
+        *others,
+        *row_dims,
+        BufferDim(columns, "inner", width),
+    ]
 
 
-def _taken_loops(problem: Problem, form: Form) -> tuple[Problem, tuple[Loop, ...]]:
+def _taken_loops(
+    problem: TileProblem, form: InstructionForm
+) -> tuple[TileProblem, tuple[TileLoop, ...]]:
     if form.kind == "elementwise":
         while len(problem.loops) < 2:
             problem, _ = problem.with_loop(("out", "a", "b"))
@@ -156,8 +172,8 @@ def _taken_loops(problem: Problem, form: Form) -> tuple[Problem, tuple[Loop, ...
 
 
 def _dot_loops(
-    problem: Problem, form: Form, sums: list[Loop], depths: list[Loop]
-) -> tuple[Problem, tuple[Loop, ...]]:
+    problem: TileProblem, form: InstructionForm, sums: list[TileLoop], depths: list[TileLoop]
+) -> tuple[TileProblem, tuple[TileLoop, ...]]:
     wanted = [size for size in form.shape[1:] if size > 1]
     if depths:
         depth = max(depths, key=lambda loop: loop.extent)
@@ -169,7 +185,7 @@ def _dot_loops(
         raise NotApplicable(f"the dimensions of its window are {found}, not {right}")
     indices = [index for loop in window if (index := problem.arrays["a"].index_of(loop))]
     for loop, index in zip(window, indices, strict=True):
-        if (stride := index.steps[loop] // Dim(index).unit) > 1 or indices.count(index) > 1:
+        if (stride := index.steps[loop] // BufferDim(index).unit) > 1 or indices.count(index) > 1:
             raise NotApplicable(f"its window's taps lie at a stride of {stride}, not side by side")
     taken = [depth]
     for size in form.shape[1:]:

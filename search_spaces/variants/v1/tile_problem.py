@@ -11,19 +11,26 @@ import tvm_ffi
 from tvm import tirx
 
 from search_spaces import ir
-from search_spaces.accelerator.intrinsics import OPERATIONS
-from search_spaces.analysis import find_contraction
 from search_spaces.errors import NotApplicable
-from search_spaces.inlining import Dataflow
 from search_spaces.ir import Buffer, Expr
 from search_spaces.linear import Linear
 from search_spaces.stages import Axis, Stage
 from search_spaces.task import Task
+from search_spaces.variants.v1.factors import bare_factors
+from search_spaces.variants.v1.inlining import FrozenFlow
+
+OPERATIONS: dict[str, Any] = {
+    "add": tirx.Add,
+    "subtract": tirx.Sub,
+    "multiply": tirx.Mul,
+    "max": tirx.Max,
+    "min": tirx.Min,
+}
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
-    """Axes of the block that are walked as one. With none, it stands for a missing axis."""
+class TileLoop:
+    """A loop over axes of the block that are fused. With none, it stands for a missing axis."""
 
     axes: tuple[Axis, ...]
     reduces: bool = False
@@ -35,52 +42,60 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Index:
-    """`offset + sum(step * loop)` along the array's `dims`. Outside `valid` lies padding."""
+    """An affine index, `offset + sum(step * loop)`, into the array's dimensions `dims`.
+
+    Positions outside `valid` are padding.
+    """
 
     dims: tuple[int, ...]
-    steps: Mapping[Loop, int]
+    steps: Mapping[TileLoop, int]
     offset: int
     valid: range
 
-    def is_whole(self, loop: Loop) -> bool:
+    def is_whole(self, loop: TileLoop) -> bool:
         return (self.steps, self.offset, self.valid) == ({loop: 1}, 0, range(loop.extent))
 
 
 @dataclass(frozen=True, eq=False)
 class Access:
+    """An array that the block reads or writes, with its indices. Padding reads as `fill`."""
+
     buffer: Buffer
     indices: tuple[Index, ...]
     constant: bool
     fill: float = 0
 
-    def index_of(self, loop: Loop) -> Index | None:
+    def index_of(self, loop: TileLoop) -> Index | None:
         return next((index for index in self.indices if loop in index.steps), None)
 
-    def is_alone(self, loop: Loop) -> bool:
+    def is_alone(self, loop: TileLoop) -> bool:
         """Whether the loop has a dimension to itself."""
         return any(list(index.steps) == [loop] for index in self.indices)
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
-    """`out = a op b`, or with no `op` the sum of `a * b`. `flow` has the whole task."""
+class TileProblem:
+    """A block that an instruction might compute: `out = a op b`, or the sum of `a * b`.
 
-    flow: Dataflow
+    `op` is None for the sum. `anchor` is the block, and `flow` has the whole task.
+    """
+
+    flow: FrozenFlow
     anchor: Stage
     op: str | None
-    loops: tuple[Loop, ...]
+    loops: tuple[TileLoop, ...]
     arrays: Mapping[str, Access]
 
-    def with_loop(self, users: Sequence[str]) -> tuple["Problem", Loop]:
+    def with_loop(self, users: Sequence[str]) -> tuple["TileProblem", TileLoop]:
         """Adds a loop of one step, so that a vector can be treated as a matrix."""
-        loop = Loop((), reduces="out" not in users)
+        loop = TileLoop((), reduces="out" not in users)
         arrays = dict(self.arrays)
         for name in users:
             indices = *arrays[name].indices, Index((), {loop: 1}, 0, range(1))
             arrays[name] = replace(arrays[name], indices=indices)
         return replace(self, loops=(*self.loops, loop), arrays=arrays), loop
 
-    def used_by(self, *users: str) -> list[Loop]:
+    def used_by(self, *users: str) -> list[TileLoop]:
         """The loops that index these arrays and no other."""
         return [
             loop
@@ -89,15 +104,24 @@ class Problem:
         ]
 
 
-def contraction_of(task: Task) -> Problem:
-    """`b` is the factor that no window slides over: if both are such, the constant one."""
-    found = find_contraction(Dataflow.of(task.func, task.constants, task.stages))
-    anchor, loads = found.anchor, [operand.load for operand in found.operands]
+def contraction_of(task: Task) -> TileProblem:
+    """The task's largest sum of products.
+
+    `b` is the factor that no window slides over. If neither has a window, it is the constant one.
+    """
+    flow = FrozenFlow.of(task.func, task.constants, task.stages)
+    found = [s for s in flow.stages if bare_factors(s) and s.buffer not in flow.constants]
+    if not found:
+        raise NotApplicable("no block is a sum of products of two arrays")
+    largest = max(found, key=lambda stage: stage.work)
+    loads = bare_factors(largest)
+    flow = flow.without(flow.worth_inlining(keep=[load.source for load in loads]))
+    anchor = next(stage for stage in flow.stages if stage.name == largest.name)
     if not _is_of_widened(anchor, tirx.Mul, loads):
         raise NotApplicable(f"its products are not taken in {ir.dtype_of(anchor.buffer)}")
     if not (isinstance(anchor.init, tirx.IntImm | tirx.FloatImm) and anchor.init.value == 0):
         raise NotApplicable("its sums do not start at 0")
-    problem = _problem(found.flow, anchor, None, loads)
+    problem = _problem(flow, anchor, None, loads)
     last = [loop for loop in problem.loops if not loop.reduces][-1:]
 
     def suits_b(access: Access) -> tuple[bool, ...]:
@@ -110,9 +134,9 @@ def contraction_of(task: Task) -> Problem:
     return _merged(replace(problem, arrays={**problem.arrays, "a": a, "b": b}), keep=0)
 
 
-def elementwise_of(task: Task) -> Problem:
+def elementwise_of(task: Task) -> TileProblem:
     """The largest block that combines two arrays, as rows and columns."""
-    flow = Dataflow.of(task.func, task.constants, task.stages)
+    flow = FrozenFlow.of(task.func, task.constants, task.stages)
     found = [
         (stage, op)
         for stage in flow.stages
@@ -148,8 +172,8 @@ def _is_of_widened(stage: Stage, node: Any, loads: Sequence[Expr]) -> bool:
     )
 
 
-def _problem(flow: Dataflow, anchor: Stage, op: str | None, loads: Sequence[Expr]) -> Problem:
-    loops = {axis: Loop((axis,), axis.reduces) for axis in anchor.axes if axis.extent > 1}
+def _problem(flow: FrozenFlow, anchor: Stage, op: str | None, loads: Sequence[Expr]) -> TileProblem:
+    loops = {axis: TileLoop((axis,), axis.reduces) for axis in anchor.axes if axis.extent > 1}
     result = tirx.BufferLoad(anchor.buffer, [axis.var for axis in anchor.spatial_axes])
     arrays = {
         name: _access(load, anchor, loops, flow)
@@ -157,10 +181,10 @@ def _problem(flow: Dataflow, anchor: Stage, op: str | None, loads: Sequence[Expr
     }
     if op is None:
         arrays |= {name: _through_padding(arrays[name], flow) for name in "ab"}
-    return Problem(flow, anchor, op, tuple(loops.values()), arrays)
+    return TileProblem(flow, anchor, op, tuple(loops.values()), arrays)
 
 
-def _access(load: Expr, anchor: Stage, loops: Mapping[Axis, Loop], flow: Dataflow) -> Access:
+def _access(load: Expr, anchor: Stage, loops: Mapping[Axis, TileLoop], flow: FrozenFlow) -> Access:
     units = {a.var: tirx.const(0, ir.dtype_of(a.var)) for a in anchor.axes if a.extent == 1}
     by_var = {axis.var: loop for axis, loop in loops.items()}
     simplify, shape = tvm.sym.Analyzer().simplify, ir.shape_of(load.source)
@@ -177,7 +201,7 @@ def _access(load: Expr, anchor: Stage, loops: Mapping[Axis, Loop], flow: Dataflo
     return Access(load.source, tuple(indices), load.source in flow.constants)
 
 
-def _through_padding(access: Access, flow: Dataflow) -> Access:
+def _through_padding(access: Access, flow: FrozenFlow) -> Access:
     """Reads the array that a padding stage copies, so that the DMA does the padding."""
     stage = flow.producer(access.buffer)
     if stage is None or stage.reducer or access.constant:
@@ -220,11 +244,11 @@ def bounds_in(condition: Expr) -> list[Linear] | None:
     return None
 
 
-def _merged(problem: Problem, keep: int) -> Problem:
+def _merged(problem: TileProblem, keep: int) -> TileProblem:
     """Joins result axes that are neighbours in every array, but for the last `keep`."""
     spatial = [loop for loop in problem.loops if not loop.reduces]
     for outer, inner in itertools.pairwise(spatial[: len(spatial) - keep]):
-        loop = Loop(outer.axes + inner.axes)
+        loop = TileLoop(outer.axes + inner.axes)
         arrays = {name: _joined(each, outer, inner, loop) for name, each in problem.arrays.items()}
         if joined := {name: each for name, each in arrays.items() if all(arrays.values()) and each}:
             loops = [loop if each is outer else each for each in problem.loops if each is not inner]
@@ -232,7 +256,7 @@ def _merged(problem: Problem, keep: int) -> Problem:
     return problem
 
 
-def _joined(access: Access, outer: Loop, inner: Loop, loop: Loop) -> Access | None:
+def _joined(access: Access, outer: TileLoop, inner: TileLoop, loop: TileLoop) -> Access | None:
     first, second = access.index_of(outer), access.index_of(inner)
     if first is None or second is None:
         return access if first is second else None
