@@ -34,7 +34,10 @@ class Answer:
 
 
 class Backend(ABC):
-    """All that differs between SQLite and PostgreSQL is in the two subclasses."""
+    """A database engine, with transactions that are repeated after a transient fault.
+
+    All that differs between SQLite and PostgreSQL is in the two subclasses.
+    """
 
     def __init__(self, engine: Engine, shown: str) -> None:
         self.engine = engine

@@ -14,19 +14,21 @@ from db.sources import is_scope, lock_scope
 
 
 @dataclass(frozen=True)
-class Point:
+class ClaimedPoint:
+    """A point in one version of a search space, as claims and trials identify it."""
+
     space: str
     space_version: str
     params: Params
 
     @property
     def digest(self) -> str:
-        """Part of the stored format: changing it needs a migration."""
+        """The point's stored identity. Changing it needs a migration."""
         text = json.dumps([self.space, self.space_version, dict(self.params)], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def claim(connection: Connection, uid: str, run_id: int, scope: Scope, point: Point) -> bool:
+def claim(connection: Connection, uid: str, run_id: int, scope: Scope, point: ClaimedPoint) -> bool:
     scope_id, digest = lock_scope(connection, scope), point.digest
     runs.renew(connection, run_id)
     stored = select(trials.c.id).where(trials.c.scope_id == scope_id, trials.c.point == digest)

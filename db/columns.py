@@ -13,7 +13,10 @@ Id = BigInteger().with_variant(Integer(), "sqlite")
 
 
 class AnyText(TypeDecorator[str]):
-    """Takes any str. A crash's output or a file's name may hold NUL or a lone surrogate."""
+    """A text column that takes any str.
+
+    A crash's output or a file's name may hold NUL or a lone surrogate.
+    """
 
     impl = Text
     cache_ok = True
@@ -23,7 +26,7 @@ class AnyText(TypeDecorator[str]):
 
 
 class Json(TypeDecorator[Any]):
-    """JSON kept as text, so that it reads back with its keys in order on both engines."""
+    """A JSON column, kept as text so that its keys read back in order on both engines."""
 
     impl = Text
     cache_ok = True
@@ -41,6 +44,8 @@ class Json(TypeDecorator[Any]):
 
 
 class UtcTime(TypeDecorator[datetime]):
+    """A column of times that read back in UTC on both engines."""
+
     impl = DateTime(timezone=True)
     cache_ok = True
 

@@ -1,4 +1,4 @@
-"""Interleaved comparisons, in which the leaders of a scope are timed again."""
+"""Interleaved comparisons, in which the fastest trials of a scope are timed again."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from datetime import datetime
 
 from sqlalchemy import Connection, insert, select, update
 
-from db import standings
+from db import best_trials
 from db.records import Scope
 from db.schema import comparisons, trials
 from db.sources import lock_scope
@@ -15,6 +15,8 @@ from db.trials import add_timings, cost_of
 
 @dataclass(frozen=True)
 class Comparison:
+    """The timings of trials that were timed alternately, and which of them won."""
+
     uid: str
     run_id: int
     scope: Scope
@@ -33,12 +35,12 @@ def add(
     scope_id = lock_scope(connection, comparison.scope)
     if connection.scalar(select(comparisons.c.id).where(comparisons.c.uid == comparison.uid)):
         return False
-    entrants = connection.execute(
+    compared = connection.execute(
         select(trials.c.id, trials.c.scope_id, trials.c.status, comparisons.c.created_at)
         .outerjoin(comparisons, comparisons.c.id == trials.c.comparison_id)
         .where(trials.c.id.in_(comparison.timings))
     ).all()
-    if {row.id for row in entrants if row.scope_id == scope_id} != set(comparison.timings):
+    if {row.id for row in compared if row.scope_id == scope_id} != set(comparison.timings):
         raise ValueError(f"the compared trials are not all of {comparison.scope}")
     if comparison.winner_id not in comparison.timings or not all(
         map(len, comparison.timings.values())
@@ -54,16 +56,16 @@ def add(
             "created_at": comparison.created_at,
         },
     ).scalar_one()
-    for entrant in entrants:
-        values = comparison.timings[entrant.id]
-        add_timings(connection, entrant.id, values, comparison_id)
-        if not (merged and entrant.created_at and entrant.created_at > comparison.created_at):
+    for trial in compared:
+        values = comparison.timings[trial.id]
+        add_timings(connection, trial.id, values, comparison_id)
+        if not (merged and trial.created_at and trial.created_at > comparison.created_at):
             connection.execute(
                 update(trials)
-                .where(trials.c.id == entrant.id)
-                .values(cost=cost_of(entrant.status, values), comparison_id=comparison_id)
+                .where(trials.c.id == trial.id)
+                .values(cost=cost_of(trial.status, values), comparison_id=comparison_id)
             )
     if sets_best and not merged:
-        standings.crown(connection, scope_id, comparison.winner_id)
-        standings.refresh(connection, scope_id)
+        best_trials.set_best(connection, scope_id, comparison.winner_id)
+        best_trials.refresh(connection, scope_id)
     return True

@@ -64,7 +64,7 @@ class RunRow:
 
 @dataclass(frozen=True)
 class Filter:
-    """None matches everything."""
+    """The conditions that a listing's rows must meet. A field that is None matches all."""
 
     source_key: str | None = None
     workload_ids: Collection[str] | None = None

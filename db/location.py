@@ -19,18 +19,25 @@ _KEYWORD_PASSWORD = re.compile(r"(password=)[^\s&]+", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class File:
+    """The location of a SQLite database. `shown` is its name in messages."""
+
     path: Path
     shown: str
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerLocation:
+    """The location of a PostgreSQL database. `shown` is its URL without the password."""
+
     url: URL = field(repr=False)
     shown: str
 
 
-def parse_location(location: str | Path | None) -> File | Server:
-    """No message here quotes a URL: where one is malformed, any part of it may be the password."""
+def parse_location(location: str | Path | None) -> File | ServerLocation:
+    """The file or server that the text names.
+
+    No message quotes a URL, since any part of a malformed one may be the password.
+    """
     text = (os.environ.get("TUNER_DB") or DEFAULT_FILE) if location is None else str(location)
     if not _LOOKS_LIKE_SERVER.search(text) or text.startswith(("/", "./", "../")):
         return _file(text)
@@ -46,7 +53,7 @@ def parse_location(location: str | Path | None) -> File | Server:
     if "@" in f"{url.host}{url.database}{[*url.query]}" or text.count("@") > 1:
         raise DatabaseError("the database URL has a stray @; write %40 for an @ in a password")
     public = url.difference_update_query([key for key in url.query if "password" in key.lower()])
-    return Server(
+    return ServerLocation(
         url.set(drivername="postgresql+psycopg"),
         public.set(drivername="postgresql").render_as_string(hide_password=True),
     )

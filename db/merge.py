@@ -15,9 +15,9 @@ from sqlalchemy import Column, Connection, Row, Select, Table, insert, select, u
 
 from db import comparisons, schema
 from db.backend import Backend, upsert
+from db.best_trials import reconcile, refresh
 from db.schema import run_sources, runs, scopes, source_tasks, standings, timings, trials
 from db.sources import lock_scope, scope_of
-from db.standings import reconcile, refresh
 from db.trials import cost_of, timings_of
 
 BATCH = 500
@@ -29,7 +29,7 @@ Rows = Sequence[AnyRow]
 
 @dataclass(frozen=True)
 class Merged:
-    """How many rows were new."""
+    """The result of a merge: how many rows of each kind were new."""
 
     runs: int
     trials: int
@@ -194,8 +194,8 @@ def _merge_winners(ours: Backend, theirs: Connection) -> None:
 
 
 def _add_winner(row: AnyRow, ours: Connection) -> None:
-    rival_id = _ids(ours, trials, [row.uid]).get(row.uid)
-    reconcile(ours, lock_scope(ours, scope_of(row)), rival_id)
+    their_best_id = _ids(ours, trials, [row.uid]).get(row.uid)
+    reconcile(ours, lock_scope(ours, scope_of(row)), their_best_id)
 
 
 def _batches(

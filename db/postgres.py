@@ -9,7 +9,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
 from db.backend import Answer, Backend, first_line, refused_query
 from db.errors import DatabaseError
-from db.location import Server
+from db.location import ServerLocation
 
 # A server that vanishes without closing the connection is noticed within about 30 s.
 _NETWORK_DEADLINES = {
@@ -30,7 +30,9 @@ _NOT_ALLOWED = ("25006", "42501")
 
 
 class Postgres(Backend):
-    def __init__(self, server: Server) -> None:
+    """The backend for a database on a PostgreSQL server."""
+
+    def __init__(self, server: ServerLocation) -> None:
         url = server.url.set(query={**_NETWORK_DEADLINES, **server.url.query})
         try:
             engine = create_engine(url, connect_args={"client_encoding": "utf8"})

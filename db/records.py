@@ -11,7 +11,7 @@ Params = Mapping[str, bool | int | float | str]
 
 @dataclass(frozen=True)
 class Scope:
-    """What a result belongs to. It is never served for another scope."""
+    """The task, target, device and thread count that a result belongs to and is served for."""
 
     workload_id: str
     target: str
@@ -21,7 +21,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class WorkloadRecord:
-    """One task. Tasks of one `family` differ only in their sizes, which are `extents`."""
+    """A stored task. Tasks of one `family` differ only in their sizes, which are `extents`."""
 
     workload_id: str
     label: str
@@ -41,7 +41,7 @@ class SourceRecord:
 
 @dataclass(frozen=True)
 class TrialRecord:
-    """One point that was tried. A point that could not be scheduled has no trace."""
+    """A trial to be stored. A point that could not be scheduled has no trace."""
 
     space: str
     space_version: str

@@ -12,7 +12,7 @@ from db.schema import samples, trials
 
 
 def topic_of(scope: Scope, space: str, space_version: str) -> str:
-    """Tasks learn from each other if they differ in nothing but their workload."""
+    """The key under which tasks share samples: their space, and their scope without the task."""
     text = json.dumps([scope.target, scope.device, scope.threads, space, space_version])
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -27,7 +27,7 @@ def add(connection: Connection, topic: str, by_trial: Mapping[int, Sample]) -> N
 
 
 def latest(connection: Connection, topic: str, limit: int) -> list[list[Sample]]:
-    """One list for each task in each run, since only those share a scale."""
+    """The newest samples, grouped by task and run, since only those share a scale."""
     query = (
         select(samples.c.features, samples.c.error, trials.c.scope_id, trials.c.run_id)
         .join_from(samples, trials)

@@ -13,7 +13,7 @@ from db.schema import scopes, source_tasks, sources, standings, workloads
 
 
 def add_source(connection: Connection, source: SourceRecord) -> None:
-    """The tasks replace those stored before: another release may split a model differently."""
+    """Store a source. Its tasks replace the stored ones, as releases may cut a model otherwise."""
     name = hide_passwords(source.name)
     # This also locks the source's row against a process that is adding the same one.
     connection.execute(

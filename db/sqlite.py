@@ -25,6 +25,8 @@ _READING_ACTIONS = {
 
 
 class SQLite(Backend):
+    """The backend for a database in one SQLite file."""
+
     def __init__(self, file: File, *, create: bool) -> None:
         try:
             _check_path(file, create=create)

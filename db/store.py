@@ -8,8 +8,9 @@ from uuid import uuid4
 
 from sqlalchemy import ColumnElement, Connection, exists, func, select
 
-from db import claims, comparisons, runs, samples, schema, sources, standings, trials
+from db import best_trials, claims, comparisons, runs, samples, schema, sources, trials
 from db.backend import Backend
+from db.best_trials import CAN_WIN
 from db.location import File, parse_location
 from db.migrate import ensure_schema
 from db.postgres import Postgres
@@ -24,7 +25,6 @@ from db.records import (
     WorkloadRecord,
 )
 from db.sqlite import SQLite
-from db.standings import CAN_WIN
 
 _trial = schema.trials.c
 _scope = schema.scopes.c
@@ -46,10 +46,10 @@ def open_store(location: str | Path | None, *, create: bool) -> "Store":
 
 
 class Store:
-    """Safe to share between threads.
+    """An open database, which threads may share.
 
-    Each new row gets its uid before the transaction starts, so that a write that is repeated
-    after a lost connection finds the row instead of adding it twice.
+    Each new row gets its uid before the transaction starts, so that a write that is repeated after
+    a lost connection finds the row instead of adding it twice.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -107,7 +107,7 @@ class Store:
         self, run_id: int, scope: Scope, space: str, space_version: str, params: Params
     ) -> bool:
         """Reserve a point. False if it is stored, or claimed by a live run, this one included."""
-        uid, point = uuid4().hex, claims.Point(space, space_version, params)
+        uid, point = uuid4().hex, claims.ClaimedPoint(space, space_version, params)
         return self.backend.write(lambda c: claims.claim(c, uid, run_id, scope, point))
 
     def count_claims(
@@ -152,12 +152,12 @@ class Store:
     def samples(
         self, scope: Scope, space: str, space_version: str, limit: int
     ) -> list[list[Sample]]:
-        """The latest of any workload where this scope runs, in a list for each task and run."""
+        """The latest samples of any task on this scope's hardware, grouped by task and run."""
         topic = samples.topic_of(scope, space, space_version)
         return self.backend.read(lambda c: samples.latest(c, topic, limit))
 
     def mark_failed(self, trial_id: int, status: Status, error: str | None) -> None:
-        """Record that a trial failed when it was run again. If it led, the runner-up now does."""
+        """Record that a trial failed when it was run again. If it was best, the next one now is."""
         self.backend.write(lambda c: trials.mark_failed(c, trial_id, status, error))
 
     def trial(self, trial_id: int) -> StoredTrial:
@@ -194,12 +194,12 @@ class Store:
             if best is None or best.record.variant not in exclude_variants:
                 return best
             scope_id = connection.scalars(select(_trial.scope_id).where(_trial.id == best.id)).one()
-            other_id = standings.next_best(connection, scope_id, exclude_variants)
+            other_id = best_trials.next_best(connection, scope_id, exclude_variants)
             return None if other_id is None else trials.get(connection, other_id)
 
         return self.backend.read(work)
 
-    def leaders(
+    def fastest(
         self,
         scope: Scope,
         limit: int,
@@ -209,11 +209,11 @@ class Store:
     ) -> list[StoredTrial]:
         """The fastest checked trials of any version of `space`, or of any space, fastest first."""
         wanted = [CAN_WIN, _trial.variant.not_in(exclude_variants)]
-        return self._fastest(scope, limit, *wanted, *([_trial.space == space] if space else []))
+        return self._top_k(scope, limit, *wanted, *([_trial.space == space] if space else []))
 
     def unchecked(self, scope: Scope, limit: int) -> list[StoredTrial]:
         """The fastest trials that ran without a check of their results, fastest first."""
-        return self._fastest(scope, limit, ~_trial.checked, _trial.cost.is_not(None))
+        return self._top_k(scope, limit, ~_trial.checked, _trial.cost.is_not(None))
 
     def count_trials(self) -> int:
         query = select(func.count()).select_from(schema.trials)
@@ -260,7 +260,7 @@ class Store:
             ]
         )
 
-    def _fastest(self, scope: Scope, limit: int, *wanted: ColumnElement[bool]) -> list[StoredTrial]:
+    def _top_k(self, scope: Scope, limit: int, *wanted: ColumnElement[bool]) -> list[StoredTrial]:
         scope_id = select(_scope.id).where(sources.is_scope(scope)).correlate(None)
         query = (
             trials.selection(traces=True)

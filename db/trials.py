@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from sqlalchemy import Connection, Row, Select, insert, select, update
 
-from db import claims, runs, standings
+from db import best_trials, claims, runs
 from db.errors import DatabaseError
 from db.location import hide_passwords
 from db.records import Scope, Status, StoredTrial, TrialRecord
@@ -27,7 +27,7 @@ def add(connection: Connection, uid: str, run_id: int, scope: Scope, record: Tri
     trial_id: int | None = connection.scalar(select(trials.c.id).where(trials.c.uid == uid))
     if trial_id is not None:
         return trial_id
-    digest = claims.Point(record.space, record.space_version, record.params).digest
+    digest = claims.ClaimedPoint(record.space, record.space_version, record.params).digest
     values = {
         "uid": uid,
         "scope_id": scope_id,
@@ -51,7 +51,7 @@ def add(connection: Connection, uid: str, run_id: int, scope: Scope, record: Tri
     add_timings(connection, trial_id, record.timings, comparison_id=None)
     claims.release(connection, scope_id, digest)
     runs.renew(connection, run_id)
-    standings.refresh(connection, scope_id)
+    best_trials.refresh(connection, scope_id)
     return trial_id
 
 
@@ -69,7 +69,7 @@ def add_timings(
 
 
 def cost_of(status: str, values: Sequence[float]) -> float | None:
-    """A trial that failed has no cost, however fast it was."""
+    """A trial's cost from its timings. One that failed has none, however fast it was."""
     return float(statistics.median(values)) if status == "ok" and len(values) else None
 
 
@@ -82,7 +82,7 @@ def mark_failed(connection: Connection, trial_id: int, status: Status, error: st
         .where(trials.c.id == trial_id)
         .values(status=status, error=_stored_error(error), cost=None)
     )
-    standings.refresh(connection, scope_id)
+    best_trials.refresh(connection, scope_id)
 
 
 def selection(*, traces: bool) -> Select[*tuple[Any, ...]]:

@@ -1,13 +1,13 @@
 """The faults that a user can mend. Each message is one line: the cause, then the fix."""
 
+from tuner_errors import TunerError
 
-class TunerError(Exception):
-    """Base of every error that the tuner raises on purpose."""
+__all__ = ["InputError", "ScheduleError", "TunerError"]
 
 
 class InputError(TunerError):
-    """A workload, option or file cannot be used as given. The command exits with status 2."""
+    """The error for a workload, option or file that cannot be used. The exit status is 2."""
 
 
 class ScheduleError(TunerError):
-    """A schedule could not be rebuilt or failed its check. The command exits with status 1."""
+    """The error for a schedule that cannot be rebuilt or fails its check. The exit status is 1."""

@@ -49,7 +49,7 @@ def fill(location: str, trials: int) -> None:
         for task in TASKS:
             run, scope = store.start_run(**RUN, versions={}), Scope(task.workload_id, **HARDWARE)
             store.backend.write(partial(add_trials, run, scope, trials // len(TASKS)))
-            leaders = store.leaders(scope, 4)
+            leaders = store.fastest(scope, 4)
             timings = {leader.id: leader.record.timings for leader in leaders}
             store.add_comparison(run, scope, timings, leaders[0].id)
             store.finish_run(run, "done")
@@ -95,7 +95,7 @@ def resume(location: str) -> None:
         run = store.start_run(**RUN, versions={})
         store.trials(scope, "tiles", "2")
         store.best(scope)
-        store.leaders(scope, 4)
+        store.fastest(scope, 4)
         store.similar_winners("made up", scope.target, "tiles", "2", limit=8)
         store.count_claims(scope, "tiles", "2", except_run=run)
         store.claim(run, scope, "tiles", "2", {"tile_m": -1})

@@ -1,11 +1,11 @@
 """From a TOML file or the name of a preset to a description."""
 
-import codecs
 import difflib
 import tomllib
 from pathlib import Path
 from typing import Any
 
+import webencodings
 from pydantic import ValidationError
 
 from search_spaces.accelerator.description import Description
@@ -30,7 +30,7 @@ def read_description(path: Path) -> Description:
         return Description.model_validate(tomllib.loads(_text(path.read_bytes())))
     except OSError as error:
         raise TargetError(f"cannot read {path}: {error.strerror}; check the file") from None
-    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise TargetError(f"{path} is not TOML: {error}; mend the file") from None
     except ValidationError as error:
         # A misspelt key is also a missing one, and the spelling is the better clue.
@@ -41,11 +41,8 @@ def read_description(path: Path) -> Description:
 
 
 def _text(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16")
-    else:
-        # Only comments and labels can hold anything but ASCII, so their encoding does not matter.
-        text = content.decode("utf-8-sig", errors="replace")
+    # Only comments and labels can hold anything but ASCII, so bytes that are no UTF-8 do no harm.
+    text, _ = webencodings.decode(content, "utf-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

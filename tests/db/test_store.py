@@ -47,7 +47,7 @@ def test_a_result_is_never_served_for_another_scope(tuning):
     others = [replace(tuning.scope, **change) for change in changes]
     for scope in others:
         assert tuning.store.best(scope) is None
-        assert tuning.store.leaders(scope, 5) == tuning.store.trials(scope, "tiles", "1") == []
+        assert tuning.store.fastest(scope, 5) == tuning.store.trials(scope, "tiles", "1") == []
         assert tuning.store.claim(tuning.run, scope, "tiles", "1", mine.record.params)
         assert scope not in tuning.store.scopes(["mm64", "mm32"])
         theirs = tuning.add(1.0, scope=scope)
@@ -63,8 +63,8 @@ def test_only_a_checked_and_correct_trial_can_win(tuning):
     assert tuning.best() is None
     slow, fast, winograd = tuning.add(3.0), tuning.add(2.0), tuning.add(1.0, variant="winograd")
     assert tuning.best() == winograd
-    assert tuning.store.leaders(tuning.scope, 2) == [winograd, fast]
-    assert tuning.store.leaders(tuning.scope, 9, exclude_variants=["winograd"]) == [fast, slow]
+    assert tuning.store.fastest(tuning.scope, 2) == [winograd, fast]
+    assert tuning.store.fastest(tuning.scope, 9, exclude_variants=["winograd"]) == [fast, slow]
     tuning.compare((imported, 0.2), (fast, 2.0))
     assert tuning.best().id == fast.id
 

@@ -53,7 +53,7 @@ def _run(arguments: list[str]) -> int:
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         status = 130
-    except (TunerError, DatabaseError) as error:
+    except TunerError as error:
         return _fail(str(error), 2 if isinstance(error, InputError | DatabaseError) else 1)
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "tuner")

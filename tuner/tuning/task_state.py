@@ -102,7 +102,7 @@ class TaskState:
 
     def fastest_stored(self, store: Store) -> list[StoredTrial]:
         """The trial with the least reading in any space or version, if there is one."""
-        return store.leaders(self.scope, 1, exclude_variants=self.excluded_variants)
+        return store.fastest(self.scope, 1, exclude_variants=self.excluded_variants)
 
     def catch_up(self, store: Store, run_id: int) -> None:
         """Reads the trials that are new since the last call, whichever run stored them."""

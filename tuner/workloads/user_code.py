@@ -1,6 +1,5 @@
 """Imports a Python file that the user named."""
 
-import codecs
 import hashlib
 import importlib.util
 import linecache
@@ -10,6 +9,8 @@ import traceback
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+
+import webencodings
 
 from search_spaces.errors import tvm_reason
 from tuner.errors import InputError
@@ -64,12 +65,11 @@ def _content(path: Path) -> bytes:
 
 
 def _respelled(content: bytes) -> Respelled:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        # What `python print_module.py > file.py` writes in Windows PowerShell.
-        content = content.decode("utf-16").encode()
+    text, _ = webencodings.decode(content, "utf-8", errors="surrogateescape")
     # TVM's `show()` prints colours even into a file.
-    content = re.sub(rb"\x1b\[[0-9;]*m", b"", content)
-    return respell(importlib.util.decode_source(content))
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", text).encode(errors="surrogateescape")
+    # Python has the last word, since a file may declare its encoding in a comment.
+    return respell(importlib.util.decode_source(plain))
 
 
 def _lines(text: str) -> list[str]:

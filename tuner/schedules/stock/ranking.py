@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from db import Store
+from db.best_trials import BASELINE_SPACE
 from db.records import Scope, StoredTrial
-from db.standings import BASELINE_SPACE
 from search_spaces.errors import ReplayError
 from search_spaces.generated import GeneratedSpace
 from search_spaces.target import Target
@@ -39,10 +39,10 @@ def choose_for_stock(
     """The best first. An unchecked trial comes after every checked one but the untuned function."""
     rewrites = {name for name, _ in REWRITES} - {DIRECT.name}
     limit = max(count, _CONSIDERED)
-    leaders = store.leaders(scope, limit, exclude_variants=rewrites)
+    leaders = store.fastest(scope, limit, exclude_variants=rewrites)
     # These need nothing of ours, so they count however many of our own are ahead of them.
     for space in (GeneratedSpace.name, STOCK_SPACE, IMPORTED_SPACE, BASELINE_SPACE):
-        leaders += store.leaders(scope, count, space=space)
+        leaders += store.fastest(scope, count, space=space)
     leaders.sort(key=lambda trial: trial.cost or 0)
     winner = store.best(scope)
     ranked = _ranked([winner, *leaders] if winner else leaders, task, target, count)

@@ -1,4 +1,7 @@
-"""Which trial is the best of its scope, and which is the baseline that speed-ups refer to."""
+"""Which trial is the best of its scope, and which is the baseline that speed-ups refer to.
+
+The table `standings` holds both, in one row for each scope.
+"""
 
 from collections.abc import Collection
 
@@ -11,14 +14,14 @@ BASELINE_SPACE = "baseline"
 CAN_WIN = and_(trials.c.checked, trials.c.cost.is_not(None))
 
 
-def crown(connection: Connection, scope_id: int, trial_id: int | None) -> None:
+def set_best(connection: Connection, scope_id: int, trial_id: int | None) -> None:
     connection.execute(
         update(standings).where(standings.c.scope_id == scope_id).values(best_id=trial_id)
     )
 
 
 def refresh(connection: Connection, scope_id: int) -> None:
-    """Take account of new or failed trials. Only a comparison unseats a compared winner."""
+    """Take account of new or failed trials. Only a comparison replaces a compared winner."""
     best_id = connection.scalar(
         select(trials.c.id)
         .join_from(standings, trials, trials.c.id == standings.c.best_id)
@@ -36,7 +39,7 @@ def refresh(connection: Connection, scope_id: int) -> None:
     )
 
 
-def reconcile(connection: Connection, scope_id: int, rival_id: int | None) -> None:
+def reconcile(connection: Connection, scope_id: int, their_best_id: int | None) -> None:
     """After a merge, choose between our winner and the other database's.
 
     The later comparison cannot simply count, as it may not have included the other side's winner.
@@ -47,7 +50,7 @@ def reconcile(connection: Connection, scope_id: int, rival_id: int | None) -> No
     best_id = connection.scalar(
         select(trials.c.id)
         .outerjoin(comparisons, comparisons.c.id == trials.c.comparison_id)
-        .where(trials.c.id.in_([ours, rival_id]), CAN_WIN)
+        .where(trials.c.id.in_([ours, their_best_id]), CAN_WIN)
         .order_by(
             func.coalesce(comparisons.c.winner_id == trials.c.id, False).desc(),
             comparisons.c.id.is_(None),
@@ -56,7 +59,7 @@ def reconcile(connection: Connection, scope_id: int, rival_id: int | None) -> No
         )
         .limit(1)
     )
-    crown(connection, scope_id, best_id)
+    set_best(connection, scope_id, best_id)
     refresh(connection, scope_id)
 
 
@@ -69,7 +72,7 @@ def next_best(
 
 
 def _runner_up(connection: Connection, scope_id: int, eligible: ColumnElement[bool]) -> int | None:
-    """The leading trial of the latest comparison that still has one that can win."""
+    """The best trial of the latest comparison that still has one that can win."""
     return connection.scalar(
         select(trials.c.id)
         .select_from(comparisons)
