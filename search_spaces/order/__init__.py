@@ -1,1 +1,1 @@
-"""Finds the steps of a trace that a later placing throws away, and puts them in order."""
+"""Finds the steps of a trace that a later `compute_at` discards, and reorders them."""

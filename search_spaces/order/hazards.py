@@ -11,23 +11,29 @@ from tvm import s_tir, tirx
 from search_spaces import ir
 from search_spaces.ir import Buffer, PrimFunc
 from search_spaces.order.lost_work import MOVES
-from search_spaces.order.replay import BlockName, Step, extent_of
+from search_spaces.order.replay import BlockName, TraceStep, extent_of
 
 
 @dataclass(frozen=True, eq=False)
 class UnderVector:
-    """`vectorize` is None for a loop that was vectorized in the module itself."""
+    """A finding that a block was moved under a vectorized loop, whose lanes then share a buffer.
 
-    move: Step
-    vectorize: Step | None
+    `vectorize` is None for a loop that was vectorized in the module itself.
+    """
+
+    move: TraceStep
+    vectorize: TraceStep | None
     block: BlockName
 
 
 @dataclass(frozen=True, eq=False)
 class WrongStrides:
-    """An intrinsic takes `operand` to have `assumed` strides, where `buffer` has `actual` ones."""
+    """A finding that a tensor intrinsic is used on a buffer whose strides it does not expect.
 
-    tensorize: Step
+    It takes `operand` to have the `assumed` strides, where `buffer` has the `actual` ones.
+    """
+
+    tensorize: TraceStep
     operand: str
     buffer: str
     assumed: tuple[int | None, ...]
@@ -35,8 +41,8 @@ class WrongStrides:
     declared: bool
 
 
-def find_under_vector(steps: Sequence[Step]) -> Iterator[UnderVector]:
-    """The order of the two steps makes no difference: the lanes share one buffer either way."""
+def find_under_vector(steps: Sequence[TraceStep]) -> Iterator[UnderVector]:
+    """Finds blocks under a vectorized loop, whichever of the two steps came first."""
     moves = [step for step in steps if step.kind in MOVES and step.loops]
     last_moves = {move.before.nest_of(move.inputs[0])[0]: move for move in moves}
     for block, move in last_moves.items():
@@ -50,7 +56,7 @@ def find_under_vector(steps: Sequence[Step]) -> Iterator[UnderVector]:
                 break
 
 
-def find_wrong_strides(steps: Sequence[Step]) -> Iterator[WrongStrides]:
+def find_wrong_strides(steps: Sequence[TraceStep]) -> Iterator[WrongStrides]:
     calls = [step for step in steps if step.kind == "Tensorize"]
     if not calls:
         return
@@ -69,7 +75,7 @@ def find_wrong_strides(steps: Sequence[Step]) -> Iterator[WrongStrides]:
 
 
 def _compacted(func: PrimFunc) -> PrimFunc:
-    """A buffer of the function's own shrinks to the part in use, and its strides with it."""
+    """Shrinks the function's own buffers as lowering will, which changes their strides."""
     passes = [
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
@@ -80,7 +86,7 @@ def _compacted(func: PrimFunc) -> PrimFunc:
 
 
 def _views(block: Any) -> list[Any]:
-    """Those of static sizes, as nothing can be said of the others."""
+    """The block's `match_buffer`s of static sizes, since the others cannot be checked."""
     return [
         view
         for view in block.match_buffers
@@ -89,7 +95,7 @@ def _views(block: Any) -> list[Any]:
     ]
 
 
-def _misfit(step: Step, block: Any, view: Any) -> WrongStrides | None:
+def _misfit(step: TraceStep, block: Any, view: Any) -> WrongStrides | None:
     operand, buffer = view.buffer, view.source.source
     shape, declared = ir.shape_of(operand), len(operand.strides) > 0
     actual = tuple(map(int, buffer.strides)) or _dense_strides(ir.shape_of(buffer))

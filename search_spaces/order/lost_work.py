@@ -8,7 +8,7 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Var
-from search_spaces.order.replay import BlockName, Step
+from search_spaces.order.replay import BlockName, TraceStep
 
 MOVES = ("ComputeAt", "ReverseComputeAt")
 #: These replace the loops that they are given by those that they return.
@@ -18,25 +18,27 @@ _KINDS = ("Parallel", "Vectorize", "Unroll", "Bind")
 
 @dataclass(frozen=True, eq=False)
 class LostWork:
-    move: Step
-    lost: tuple[Step, ...]
+    """A finding that `move`, a `compute_at` or its reverse, discards the `lost` steps."""
+
+    move: TraceStep
+    lost: tuple[TraceStep, ...]
 
     @property
     def block(self) -> BlockName:
         return self.move.before.nest_of(self.move.inputs[0])[0]
 
 
-def find_lost_work(steps: Sequence[Step]) -> Iterator[LostWork]:
+def find_lost_work(steps: Sequence[TraceStep]) -> Iterator[LostWork]:
     """One finding for each move that throws something away. No step is in two of them."""
     parts: dict[Var, tuple[Var, ...]] = {}
     # Loops whose shape another step has put to use, so that it lives on without them.
     used: set[Var] = set()
-    standing: list[Step] = []
+    standing: list[TraceStep] = []
 
     def leaves(var: Var) -> set[Var]:
         return {leaf for part in parts[var] for leaf in leaves(part)} if var in parts else {var}
 
-    def is_lost(step: Step, dead: set[Var]) -> bool:
+    def is_lost(step: TraceStep, dead: set[Var]) -> bool:
         if step.kind not in (*RESHAPES, "Reorder"):
             return not dead.isdisjoint(step.loops)
         final = {leaf for var in step.loops for leaf in leaves(var)}
@@ -57,7 +59,7 @@ def find_lost_work(steps: Sequence[Step]) -> Iterator[LostWork]:
             standing.append(step)
 
 
-def _shapes_loops(step: Step) -> bool:
+def _shapes_loops(step: TraceStep) -> bool:
     if step.kind == "Reorder":
         before, after = (list(state.functions.values()) for state in (step.before, step.after))
         return not tvm_ffi.structural_equal(before, after)
@@ -66,7 +68,7 @@ def _shapes_loops(step: Step) -> bool:
     return step.kind in ("Split", "Annotate", *_KINDS) and bool(step.loops)
 
 
-def _takes_back(step: Step, earlier: Step) -> bool:
+def _takes_back(step: TraceStep, earlier: TraceStep) -> bool:
     return (
         earlier.kind == "Annotate"
         and set(earlier.loops) == set(step.loops)
@@ -74,7 +76,7 @@ def _takes_back(step: Step, earlier: Step) -> bool:
     )
 
 
-def _put_to_use(step: Step) -> set[Var]:
+def _put_to_use(step: TraceStep) -> set[Var]:
     if step.kind in ("Blockize", "Tensorize"):
         return {loop.loop_var for loop in ir.collect(step.inputs[0], tirx.For)}
     if step.kind == "RFactor":  # the new block gets a copy of the whole nest

@@ -1,6 +1,7 @@
-"""Puts the steps that a move throws away after that move, on the loops that it builds.
+"""Moves the steps that a `compute_at` discards to after it, onto the loops that it builds.
 
-The move gives the block a smaller region, so a split keeps its inner factors and loses outer ones.
+A move is a `compute_at` or a `reverse_compute_at`. It gives the block a smaller region, so a split
+keeps its inner factors and loses outer ones.
 """
 
 import math
@@ -14,11 +15,14 @@ from tvm.s_tir.schedule import Instruction, InstructionKind, LoopRV, SBlockRV
 from search_spaces.errors import SpaceError, tvm_reason
 from search_spaces.ir import Var
 from search_spaces.order.lost_work import MOVES, RESHAPES, LostWork, find_lost_work
-from search_spaces.order.replay import BlockName, Nest, Step, extent_of, replay
+from search_spaces.order.replay import BlockName, BlockNest, TraceStep, extent_of, replay
 
 
 class Unrepairable(SpaceError):
-    """`position` is the step that is in the way, and the message says what it does."""
+    """The reason why a move cannot be repaired.
+
+    `position` is the step that is in the way, and the message says what that step does.
+    """
 
     def __init__(self, position: int, reason: str) -> None:
         super().__init__(reason)
@@ -27,7 +31,10 @@ class Unrepairable(SpaceError):
 
 @dataclass(frozen=True, eq=False)
 class Repair:
-    """Positions are those of the given trace. `refused` is by the position of the move."""
+    """A repaired trace, with the moves that were repaired and those that could not be.
+
+    Moves are given by their positions in the original trace.
+    """
 
     trace: Any
     repaired: tuple[int, ...]
@@ -59,7 +66,7 @@ def repair(module: Any, trace: Any) -> Repair:
 
 
 @dataclass(frozen=True)
-class _Loop:
+class _NewLoop:
     """A loop of the new trace."""
 
     handle: Any
@@ -67,10 +74,13 @@ class _Loop:
 
 
 class _Rewrite:
-    """Writes the trace again with one finding's steps deferred. Raises Unrepairable."""
+    """A copy of a trace in which one finding's lost steps come after its move.
+
+    The constructor writes it, or raises Unrepairable.
+    """
 
     def __init__(
-        self, module: Any, steps: Sequence[Step], finding: LostWork, *, keep_unit_loops: bool
+        self, module: Any, steps: Sequence[TraceStep], finding: LostWork, *, keep_unit_loops: bool
     ) -> None:
         self._module, self._finding, self._keep_unit_loops = module, finding, keep_unit_loops
         self._instructions: list[Any] = []
@@ -78,11 +88,11 @@ class _Rewrite:
         self.origins: list[int] = []
         self._position = 0
         # By a loop of the old trace. None stands for one that no longer exists.
-        self._loops: dict[Var, _Loop | None] = {}
+        self._loops: dict[Var, _NewLoop | None] = {}
         self._handles: dict[Any, Any] = {}
         self._blocks: dict[BlockName, Any] = {}
         # The loops that a split or a fuse has replaced, and the outermost that came of each.
-        self._spent: dict[Any, _Loop] = {}
+        self._spent: dict[Any, _NewLoop] = {}
 
         self._nest, self._own = _own_loops(finding)
         self._deferred = _dependent_steps(steps, finding, self._own)
@@ -101,7 +111,7 @@ class _Rewrite:
     def trace(self) -> Any:
         return s_tir.Trace(self._instructions, self._decisions)
 
-    def _write(self, step: Step) -> None:
+    def _write(self, step: TraceStep) -> None:
         if step.only_asks and (step.kind != "SampleComputeLocation" or step.made):
             return  # each answer is looked up anew, or written as a number
         if step.kind in (*RESHAPES, "Reorder"):
@@ -117,7 +127,7 @@ class _Rewrite:
         self._handles |= dict(zip(step.instruction.outputs, outputs, strict=True))
         made = [handle for handle in outputs if isinstance(handle, LoopRV)]
         for var, handle in zip(step.made, made, strict=False):
-            self._loops[var] = _Loop(handle, extent_of(step.after.loops[var]))
+            self._loops[var] = _NewLoop(handle, extent_of(step.after.loops[var]))
         unknown = set(step.rebuilt)
         for name, nest in step.after.nests:
             is_the_move = step is self._finding.move and name == self._finding.block
@@ -128,10 +138,10 @@ class _Rewrite:
                     self._loops |= {v: fresh.get(self._nest.axes_of(v)) for v in self._own}
 
     @property
-    def _moved_now(self) -> list[Step]:
+    def _moved_now(self) -> list[TraceStep]:
         return [self._finding.move, *self._deferred]
 
-    def _input(self, step: Step, handle: Any, node: Any) -> Any:
+    def _input(self, step: TraceStep, handle: Any, node: Any) -> Any:
         if isinstance(node, tirx.For):
             loop = self._loops.get(node.loop_var)
             while step.kind == "DecomposeReduction" and loop and loop.handle in self._spent:
@@ -143,7 +153,7 @@ class _Rewrite:
             return self._handles.get(handle) or self._block(step.before.nest_of(node)[0])
         return node
 
-    def _split(self, step: Step) -> None:
+    def _split(self, step: TraceStep) -> None:
         loop = self._loops.get(step.loops[0])
         self._loops |= dict.fromkeys(step.made)
         if loop is None:
@@ -160,20 +170,20 @@ class _Rewrite:
         if len(kept) == 1:
             self._loops[kept[0]] = loop
             return
-        parts = [_Loop(LoopRV(), extent) for extent in extents]
+        parts = [_NewLoop(LoopRV(), extent) for extent in extents]
         numbers = [factor and tirx.IntImm("int32", factor) for factor in factors]
         self._reshape(step, [loop], numbers, parts)
         self._loops |= dict(zip(kept, parts, strict=True))
 
-    def _fuse(self, step: Step) -> None:
+    def _fuse(self, step: TraceStep) -> None:
         loops = [loop for var in step.loops if (loop := self._loops.get(var))]
         fused = next(iter(loops), None)
         if len(loops) > 1:
-            fused = _Loop(LoopRV(), math.prod(loop.extent or 0 for loop in loops) or None)
+            fused = _NewLoop(LoopRV(), math.prod(loop.extent or 0 for loop in loops) or None)
             self._reshape(step, loops, [], [fused])
         self._loops[step.made[0]] = fused
 
-    def _reorder(self, step: Step) -> None:
+    def _reorder(self, step: TraceStep) -> None:
         order = step.loops
         if order and any(self._loops.get(var) is None for var in order):
             # The loops that stay would otherwise change places with other ones than before.
@@ -184,26 +194,28 @@ class _Rewrite:
         if len(handles) > 1:
             self._append("Reorder", handles, [], [])
 
-    def _reshape(self, step: Step, old: list[_Loop], more: list[Any], new: list[_Loop]) -> None:
+    def _reshape(
+        self, step: TraceStep, old: list[_NewLoop], more: list[Any], new: list[_NewLoop]
+    ) -> None:
         inputs = [self._unspent(loop).handle for loop in old]
         attrs = list(step.instruction.attrs)
         self._append(step.kind, [*inputs, *more], attrs, [loop.handle for loop in new])
         self._spent |= dict.fromkeys(inputs, new[0])
 
-    def _unspent(self, loop: _Loop) -> _Loop:
+    def _unspent(self, loop: _NewLoop) -> _NewLoop:
         if loop.handle in self._spent:
             raise Unrepairable(self._position, "works on a loop that those steps would replace")
         return loop
 
     def _look_up(
-        self, name: BlockName, old: Nest, wanted: list[Var]
-    ) -> dict[tuple[int, ...], _Loop]:
+        self, name: BlockName, old: BlockNest, wanted: list[Var]
+    ) -> dict[tuple[int, ...], _NewLoop]:
         """Finds the loops that stand for `wanted`, and returns the newest by their axes."""
         last = next((step for step in reversed(self._replayed()) if not step.only_asks), None)
         nest = last.after.nest_named(name) if last else old
         if nest is None:
             raise Unrepairable(self._position, f"would no longer make the block {name[1]}")
-        found = [_Loop(LoopRV(), extent_of(loop)) for loop in nest.loops]
+        found = [_NewLoop(LoopRV(), extent_of(loop)) for loop in nest.loops]
         self._append("GetLoops", [self._block(name)], [], [loop.handle for loop in found])
         newest = set(last.rebuilt if last else wanted)
         fresh = [pair for pair in zip(nest.variables, found, strict=True) if pair[0] in newest]
@@ -231,7 +243,7 @@ class _Rewrite:
         if choice is not None:
             self._decisions[self._instructions[-1]] = choice
 
-    def _replayed(self) -> list[Step]:
+    def _replayed(self) -> list[TraceStep]:
         try:
             return replay(self._module, self.trace)
         except Exception as error:
@@ -244,7 +256,7 @@ class _Rewrite:
             raise
 
 
-def _own_loops(finding: LostWork) -> tuple[Nest, list[Var]]:
+def _own_loops(finding: LostWork) -> tuple[BlockNest, list[Var]]:
     """The block's nest before the first lost step, and the loops of it that the move replaces."""
     first = finding.lost[0]
     nest = first.before.nest_named(finding.block)
@@ -260,7 +272,9 @@ def _own_loops(finding: LostWork) -> tuple[Nest, list[Var]]:
     return nest, own
 
 
-def _dependent_steps(steps: Sequence[Step], finding: LostWork, own: list[Var]) -> list[Step]:
+def _dependent_steps(
+    steps: Sequence[TraceStep], finding: LostWork, own: list[Var]
+) -> list[TraceStep]:
     """The lost steps, and those before the move that build on them."""
     loops, handles, deferred = set(own), set(), []
     for step in steps[finding.lost[0].position : finding.move.position]:
@@ -273,7 +287,7 @@ def _dependent_steps(steps: Sequence[Step], finding: LostWork, own: list[Var]) -
     return deferred
 
 
-def _handles_of(step: Step) -> Iterator[Any]:
+def _handles_of(step: TraceStep) -> Iterator[Any]:
     return (each for each in step.instruction.inputs if isinstance(each, LoopRV | SBlockRV))
 
 

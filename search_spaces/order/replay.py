@@ -19,7 +19,7 @@ BlockName = tuple[str, str]
 
 
 @dataclass(frozen=True, eq=False)
-class Nest:
+class BlockNest:
     """A block and the `For` nodes around it, outermost first."""
 
     realize: Any
@@ -36,13 +36,13 @@ class Nest:
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class ScheduleState:
     """The functions of a schedule at one moment."""
 
     functions: Mapping[str, PrimFunc]
 
     @cached_property
-    def nests(self) -> list[tuple[BlockName, Nest]]:
+    def nests(self) -> list[tuple[BlockName, BlockNest]]:
         return [
             ((name, str(nest.realize.block.name_hint)), nest)
             for name, func in self.functions.items()
@@ -53,18 +53,19 @@ class State:
     def loops(self) -> dict[Var, Any]:
         return {loop.loop_var: loop for _, nest in self.nests for loop in nest.loops}
 
-    def nest_of(self, block: Any) -> tuple[BlockName, Nest]:
+    def nest_of(self, block: Any) -> tuple[BlockName, BlockNest]:
         return next(each for each in self.nests if each[1].realize.block.same_as(block))
 
-    def nest_named(self, name: BlockName) -> Nest | None:
+    def nest_named(self, name: BlockName) -> BlockNest | None:
         return next((nest for found, nest in self.nests if found == name), None)
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """`inputs` holds nodes for handles: a `For`, an `SBlock`, or None for a place that is no loop.
+class TraceStep:
+    """One instruction of a replayed trace, with the schedule before and after it.
 
-    `made` are the variables of the loops that the step returned.
+    `inputs` holds nodes in place of handles: a `For`, an `SBlock`, or None for a location that is
+    no loop. `made` holds the variables of the loops that the instruction returned.
     """
 
     position: int
@@ -72,8 +73,8 @@ class Step:
     decision: Any
     inputs: tuple[Any, ...]
     made: tuple[Var, ...]
-    before: State
-    after: State
+    before: ScheduleState
+    after: ScheduleState
 
     @property
     def kind(self) -> str:
@@ -94,16 +95,18 @@ class Step:
         return [var for var in self.after.loops if var not in known]
 
 
-def replay(module: Any, trace: Any) -> list[Step]:
+def replay(module: Any, trace: Any) -> list[TraceStep]:
     schedule = s_tir.Schedule(module, seed=1)
-    states: list[State] = []
+    states: list[ScheduleState] = []
     inputs: list[tuple[Any, ...]] = []
     made: list[tuple[Var, ...]] = []
 
     def look_back() -> None:
         functions = schedule.mod.functions_items()
         states.append(
-            State({str(k.name_hint): f for k, f in functions if isinstance(f, tirx.PrimFunc)})
+            ScheduleState(
+                {str(k.name_hint): f for k, f in functions if isinstance(f, tirx.PrimFunc)}
+            )
         )
         if inputs:
             outputs = schedule.trace.insts[len(inputs) - 1].outputs
@@ -119,7 +122,7 @@ def replay(module: Any, trace: Any) -> list[Step]:
     trace.apply_to_schedule(schedule, remove_postproc=False, decision_provider=watch)
     look_back()
     return [
-        Step(i, each, trace.get_decision(each), inputs[i], made[i], states[i], states[i + 1])
+        TraceStep(i, each, trace.get_decision(each), inputs[i], made[i], states[i], states[i + 1])
         for i, each in enumerate(trace.insts)
     ]
 
@@ -137,11 +140,11 @@ def _node(schedule: Any, handle: Any) -> Any:
     return handle
 
 
-def _nests(statement: Any, around: tuple[Any, ...]) -> Iterator[Nest]:
+def _nests(statement: Any, around: tuple[Any, ...]) -> Iterator[BlockNest]:
     if isinstance(statement, tirx.For):
         yield from _nests(statement.body, (*around, statement))
     elif isinstance(statement, s_tir.SBlockRealize):
-        yield Nest(statement, around)
+        yield BlockNest(statement, around)
         yield from _nests(statement.block.body, ())
     elif isinstance(statement, tirx.SeqStmt):
         for each in statement.seq:

@@ -13,7 +13,7 @@ from search_spaces.order.hazards import (
     find_wrong_strides,
 )
 from search_spaces.order.lost_work import LostWork, find_lost_work
-from search_spaces.order.replay import Nest, Step, extent_of, replay
+from search_spaces.order.replay import BlockNest, TraceStep, extent_of, replay
 from tuner.lint.recording import Recording
 
 LOST_WORK, FAILS = "lost-work", "fails"
@@ -46,16 +46,16 @@ def find_faults(recording: Recording, source: list[str]) -> list[Finding]:
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.line)
 
 
-def show_nest(nest: Nest | None) -> str:
+def show_nest(nest: BlockNest | None) -> str:
     """Such as `i:4 (parallel), j:16`."""
     return ", ".join(_show_loops(nest)) if nest and nest.loops else "no loops"
 
 
-def method_of(step: Step) -> str:
+def method_of(step: TraceStep) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", step.kind).lower()
 
 
-def _show_loops(nest: Nest) -> Iterator[str]:
+def _show_loops(nest: BlockNest) -> Iterator[str]:
     for loop in nest.loops:
         marks = [_KINDS[loop.kind]] if loop.kind in _KINDS else []
         marks += sorted(map(str, loop.annotations))
