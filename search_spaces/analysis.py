@@ -20,7 +20,10 @@ from search_spaces.stages import Axis, Stage
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """One factor. `dims` has the axis that indexes each dimension, where it is simply an axis."""
+    """One of a contraction's two factors.
+
+    `dims` has the axis that indexes each dimension, or None where the index is not a bare axis.
+    """
 
     load: Expr
     offset: Linear
@@ -49,7 +52,10 @@ class Operand:
 
 @dataclass(frozen=True, eq=False)
 class Epilogue:
-    """The elementwise stage that alone reads the sums. `axes` maps the anchor's axes to its own."""
+    """The elementwise stage that is the only reader of a contraction's accumulators.
+
+    `axes` maps the anchor's axes to its own.
+    """
 
     stage: Stage
     axes: dict[Axis, Axis]
@@ -57,7 +63,10 @@ class Epilogue:
 
 @dataclass(frozen=True, eq=False)
 class Contraction:
-    """`flow` is what is left of the function once the stages in `inlined` are inlined."""
+    """A sum of products (the anchor stage), with its operands and its epilogue.
+
+    `flow` is what is left of the function once the stages in `inlined` are inlined.
+    """
 
     flow: StageFlow
     inlined: tuple[Stage, ...]

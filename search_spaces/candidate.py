@@ -14,6 +14,8 @@ from search_spaces.variants import Variant
 
 @dataclass(frozen=True)
 class Candidate:
+    """A schedule in its stored form: a rewrite of the task, and a trace to replay on the result."""
+
     variant: Variant
     trace: str
 

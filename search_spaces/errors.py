@@ -6,23 +6,23 @@ class SpaceError(Exception):
 
 
 class NotApplicable(SpaceError):
-    """The space cannot schedule this task. The message says why."""
+    """The error of a space that cannot schedule a task. The message says why."""
 
 
 class Rejected(SpaceError):
-    """A point breaks a constraint, so it is dropped before anything is built."""
+    """The error for a point that breaks a constraint, and is dropped before it is built."""
 
 
 class PhaseError(SpaceError):
-    """A schedule step came too late or too early, and TVM would discard work in silence."""
+    """The error for a schedule step out of order, where TVM would silently discard work."""
 
 
 class ReplayError(SpaceError):
-    """A stored schedule cannot be applied to its task."""
+    """The error for a stored schedule that cannot be applied to its task."""
 
 
 class TargetError(SpaceError):
-    """A target's name or description cannot be used."""
+    """The error for a target's name or description that cannot be used."""
 
 
 def tvm_reason(error: BaseException) -> str:

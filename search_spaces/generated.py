@@ -20,7 +20,7 @@ _PLACES = range(-2, 12)
 
 @dataclass(frozen=True)
 class _Decision:
-    """One sampling step. A tiling has a parameter for each factor but the outermost."""
+    """One sampling instruction of a trace. A tiling has a parameter for each inner factor."""
 
     kind: str
     parameters: Mapping[str, Sequence[Value]]

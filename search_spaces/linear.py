@@ -12,7 +12,10 @@ from search_spaces.ir import Buffer, Expr, Var
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """Each term is a variable, or a part that is not linear, such as `k // 4`."""
+    """An index expression, as a constant plus terms with integer coefficients.
+
+    Each term is a variable, or a subexpression that is not linear, such as `k // 4`.
+    """
 
     terms: tuple[tuple[Expr, int], ...] = ()
     constant: int = 0

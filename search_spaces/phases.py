@@ -24,6 +24,8 @@ Loop: TypeAlias = Any
 
 
 class Phase(IntEnum):
+    """A group of schedule primitives. Each block passes through the phases in this order."""
+
     PREPARE = 0
     TILE = 1
     PLACE = 2
@@ -33,7 +35,10 @@ class Phase(IntEnum):
 
 
 class ScheduleBuilder:
-    """The methods have the names and arguments of `tvm.s_tir.Schedule`."""
+    """A wrapper of `tvm.s_tir.Schedule` that refuses a step which would undo an earlier one.
+
+    Its methods have the names and arguments of that class.
+    """
 
     def __init__(self, func: PrimFunc, block_names: Mapping[str, str] | None = None) -> None:
         #: The schedule itself, for a primitive that has no method here.

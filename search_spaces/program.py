@@ -1,4 +1,4 @@
-"""Parts a scheduled function into what runs once on the constants and what runs on every call."""
+"""Splits a scheduled function into what runs once on the constants and what runs on each call."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +13,11 @@ from search_spaces.task import Task
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """`prepare(*prepare_inputs, *prepared)`, then `kernel(*kernel_inputs, *prepared, *outputs)`.
+    """A scheduled task as two functions: `prepare` runs once, and `kernel` on every call.
 
-    Inputs and outputs are positions among the task's parameters. `prepare` is None if there is
-    nothing to prepare.
+    They are called as `prepare(*prepare_inputs, *prepared)` and `kernel(*kernel_inputs, *prepared,
+    *outputs)`. Inputs and outputs are positions among the task's parameters. `prepare` is None if
+    there is nothing to prepare.
     """
 
     kernel: PrimFunc

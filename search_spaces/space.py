@@ -72,7 +72,7 @@ class SearchSpace(ABC):
         return DIRECT
 
     def legal_points(self, points: Iterable[Params]) -> list[Params]:
-        """Those that pass `check`, normalized, and each once."""
+        """Returns the distinct normalized points that pass `check`."""
         legal = {}
         for point in map(self.normalize, points):
             with contextlib.suppress(Rejected):
@@ -82,7 +82,7 @@ class SearchSpace(ABC):
 
 
 class Baseline(SearchSpace):
-    """The task as it was written."""
+    """The space with a single point, which leaves the task unscheduled."""
 
     name = "baseline"
 
@@ -103,7 +103,7 @@ def schedule_point(space: SearchSpace, params: Params) -> Any:
 
 
 def realize(space: SearchSpace, params: Params) -> tuple[Candidate, Program]:
-    """One point as it is stored, and as it is built."""
+    """Schedules one point, and returns both its stored form and the program to build."""
     schedule = schedule_point(space, params)
     candidate = Candidate(space.variant(params), dump_trace(schedule.trace))
     return candidate, split_program(space.task, schedule.mod["main"])

@@ -28,6 +28,8 @@ REDUCER_NODES: dict[Reducer, Any] = {
 
 @dataclass(frozen=True, eq=False)
 class Axis:
+    """An iteration variable of a stage, which runs from 0 to `extent`."""
+
     var: Var
     extent: int
     reduces: bool = False
@@ -39,7 +41,11 @@ class Axis:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """`buffer[spatial axes] = value`, or `init` combined with `value` over the reducing axes."""
+    """A block that fills one buffer from one formula.
+
+    It computes `buffer[spatial axes] = value`, or combines `init` with `value` over the reducing
+    axes.
+    """
 
     name: str
     buffer: Buffer

@@ -31,7 +31,7 @@ class Task:
         return cls(func, frozenset(constants))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The cached values below refer to each other's variables, which pickling would part.
+        # The cached values below refer to each other's variables, which pickling would separate.
         return Task, (self.original, self.constants)
 
     @cached_property

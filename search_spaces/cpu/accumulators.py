@@ -1,11 +1,11 @@
-"""Keeps a reduction's sums in registers while its loops run.
+"""Keeps a reduction's accumulators in registers while its loops run.
 
 LLVM does this by itself for a small tile, but gives up in silence when the tile is part of a
 larger buffer with many uses. Then each multiply-add loads and stores, at half the speed.
 
-    for c: sums[i*16 + 8] += ...        held[0] = sums[i*16 + 8]
+    for c: acc[i*16 + 8] += ...         held[0] = acc[i*16 + 8]
                                         for c: held[0] += ...
-                                        sums[i*16 + 8] = held[0]
+                                        acc[i*16 + 8] = held[0]
 """
 
 import itertools
@@ -21,14 +21,14 @@ from search_spaces.ir import Expr, PrimFunc
 from search_spaces.linear import Linear
 
 
-def hold_sums(func: PrimFunc) -> PrimFunc:
-    """It runs on unrolled and vectorized code."""
+def promote_accumulators(func: PrimFunc) -> PrimFunc:
+    """Moves accumulators into a small buffer of their own. It runs after vectorization."""
     return func.with_body(_outermost_first(func.body))
 
 
 def _outermost_first(statement: Any) -> Any:
     if isinstance(statement, tirx.For):
-        held = _with_held_sums(statement) if statement.kind == tirx.ForKind.SERIAL else None
+        held = _promoted(statement) if statement.kind == tirx.ForKind.SERIAL else None
         return held or ir.replace_loop(statement, body=_outermost_first(statement.body))
     if isinstance(statement, tirx.SeqStmt):
         return ir.sequence([_outermost_first(each) for each in statement.seq])
@@ -38,8 +38,8 @@ def _outermost_first(statement: Any) -> Any:
     return statement
 
 
-def _with_held_sums(loop: Any) -> Any | None:
-    """None unless the nest only updates parts of one buffer that stay the same throughout."""
+def _promoted(loop: Any) -> Any | None:
+    """The rewritten nest, or None unless it only updates loop-invariant slices of one buffer."""
     loops, stores = [], []
     pending = [loop]
     while pending:
@@ -55,22 +55,22 @@ def _with_held_sums(loop: Any) -> Any | None:
             return None
     if not stores or any(not store.buffer.same_as(stores[0].buffer) for store in stores):
         return None
-    sums, used = stores[0].buffer, ir.variables_in([store.indices for store in stores])
+    buffer, used = stores[0].buffer, ir.variables_in([store.indices for store in stores])
     runs = all(isinstance(each.extent, tirx.IntImm) and int(each.extent) > 0 for each in loops)
     if not used or not runs or used & {each.loop_var for each in loops}:
         return None
-    accesses = [*stores, *(load for load in ir.loads_in(stores) if load.source.same_as(sums))]
+    accesses = [*stores, *(load for load in ir.loads_in(stores) if load.source.same_as(buffer))]
     places = _places([access.indices[0] for access in accesses])
     if places is None:
         return None
     size = max(start + int(ramp.lanes) for ramp, start in places.values())
-    held = tirx.decl_buffer((size,), ir.dtype_of(sums), "held", scope="local", layout=None)
+    held = tirx.decl_buffer((size,), ir.dtype_of(buffer), "held", scope="local", layout=None)
 
     def slot(ramp: Expr) -> list[Expr]:
         return [tirx.Ramp(places[tvm_ffi.structural_hash(ramp)][1], 1, int(ramp.lanes))]
 
     def load(old: Expr) -> Expr:
-        return tirx.BufferLoad(held, slot(old.indices[0])) if old.source.same_as(sums) else old
+        return tirx.BufferLoad(held, slot(old.indices[0])) if old.source.same_as(buffer) else old
 
     def store(old: Any) -> Any:
         return tirx.BufferStore(held, old.value, slot(old.indices[0]))
@@ -79,9 +79,9 @@ def _with_held_sums(loop: Any) -> Any | None:
     return tirx.SeqStmt(
         [
             tirx.AllocBuffer(held),
-            *(tirx.BufferStore(held, tirx.BufferLoad(sums, [at]), slot(at)) for at in ramps),
+            *(tirx.BufferStore(held, tirx.BufferLoad(buffer, [at]), slot(at)) for at in ramps),
             tvm_ffi.structural_map(loop, [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store)]),
-            *(tirx.BufferStore(sums, tirx.BufferLoad(held, slot(at)), [at]) for at in ramps),
+            *(tirx.BufferStore(buffer, tirx.BufferLoad(held, slot(at)), [at]) for at in ramps),
         ]
     )
 
@@ -94,7 +94,7 @@ def _is_idle(statement: Any) -> bool:
 
 
 def _places(indices: list[Expr]) -> dict[int, tuple[Expr, int]] | None:
-    """Each distinct index and its place among the held sums, or None if two may overlap."""
+    """Each distinct index and its place among the accumulators, or None if two may overlap."""
     distinct = {tvm_ffi.structural_hash(index): index for index in indices}
     if not all(
         isinstance(index, tirx.Ramp) and getattr(index.stride, "value", None) == 1

@@ -19,7 +19,10 @@ from search_spaces.stages import Axis
 
 @dataclass(frozen=True)
 class Dim:
-    """Axes merged into one loop, or the group (`high`) or the member (`low`) of one axis."""
+    """A loop over the result: one axis, several fused axes, or one half of a split axis.
+
+    In a grouped convolution, `part` is `high` for the group and `low` for the channel within it.
+    """
 
     axes: tuple[Axis, ...]
     part: str = "whole"
@@ -57,22 +60,27 @@ class Dim:
 
 @dataclass(frozen=True)
 class Arrangement:
-    """A band is a loop round the rows (or columns) that the same operand ignores, such as `y`."""
+    """An assignment of the result's axes to a register tile's rows and columns.
 
-    outer: tuple[Dim, ...]
-    row_band: Dim | None
+    `row_outer` is an outer loop that, like `rows`, one operand does not depend on, such as an
+    image's `y` when the rows are its `x`. `column_outer` is the same for `columns`, and `batch`
+    holds all other loops.
+    """
+
+    batch: tuple[Dim, ...]
+    row_outer: Dim | None
     rows: Dim | None
-    column_band: Dim | None
+    column_outer: Dim | None
     columns: Dim
 
     @property
     def dims(self) -> list[Dim]:
-        inner = (self.row_band, self.column_band, self.rows, self.columns)
-        return [*self.outer, *(dim for dim in inner if dim)]
+        inner = (self.row_outer, self.column_outer, self.rows, self.columns)
+        return [*self.batch, *(dim for dim in inner if dim)]
 
 
 def arrangements(contraction: Contraction, group: int = 1) -> dict[str, Arrangement]:
-    """By name: `23x1` has axes 2 and 3 of the result as rows, and axis 1 as columns.
+    """Returns the arrangements by name. `23x1` has axes 2 and 3 as rows, and axis 1 as columns.
 
     `group` is how many neighbouring elements one lane takes at a time.
     """
@@ -153,7 +161,7 @@ def _arrange(dims: list[Dim], columns: Dim, operands: tuple[Operand, Operand]) -
     along = [dim for dim in others if ignored_by(dim) and dim not in across]
     # With nothing to share across rows, as in a depthwise NCHW window, rows share their inputs.
     rows = across.pop() if across else along.pop() if along else None
-    row_band = across.pop() if across else None
-    column_band = along.pop() if along else None
-    outer = tuple(dim for dim in others if dim not in (rows, row_band, column_band))
-    return Arrangement(outer, row_band, rows, column_band, columns)
+    row_outer = across.pop() if across else None
+    column_outer = along.pop() if along else None
+    batch = tuple(dim for dim in others if dim not in (rows, row_outer, column_outer))
+    return Arrangement(batch, row_outer, rows, column_outer, columns)

@@ -1,4 +1,4 @@
-"""Matmuls and convolutions: a tile of sums in registers, inside blocks that fit the caches."""
+"""Matmuls and convolutions: a register tile of accumulators, in blocks that fit the caches."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +8,7 @@ from search_spaces.analysis import Operand
 from search_spaces.cpu.arrangement import Arrangement, arrangements, needs_repacking, slides
 from search_spaces.cpu.contraction_cost import CostEstimator
 from search_spaces.cpu.contraction_nest import ContractionNest
+from search_spaces.cpu.cost_constants import FITTED, CostConstants
 from search_spaces.cpu.dot_products import dot_product_of
 from search_spaces.cpu.hardware import cpu_of
 from search_spaces.cpu.problem import Problem, Tiling, sides_of
@@ -20,15 +21,17 @@ from search_spaces.task import Task
 from search_spaces.variants import Variant
 
 _BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024)
-_SUMS_ON_STACK = 256 * 1024
+_MOST_ACCUMULATOR_BYTES = 256 * 1024
 _LARGEST_BODY = 400
 _WINDOWS = ("outer", "rows", "inner", "unrolled")
 _MODES = ("direct", "packed", "inline", "block", "whole")
-# A guess like an earlier one tells less, so it counts as this much slower.
+# Each earlier guess with the same arrangement makes a guess count as this much slower, for variety.
 _REPETITION = 1.04
 
 
 class ContractionSpace(SearchSpace):
+    """The search space of a matmul or a convolution on a CPU. Its points are `Tiling`s."""
+
     name = "contraction"
     transferable = True
 
@@ -75,15 +78,18 @@ class ContractionSpace(SearchSpace):
     def check(self, params: Params) -> None:
         tiling, problem = _tiling(params), self.problem
         arrangement = self._arrangements[tiling.axes]
-        sums = tiling.rows * tiling.vectors
-        if sums + (tiling.vectors if tiling.rows > 1 else 1) + 1 > problem.cpu.registers:
+        accumulators = tiling.rows * tiling.vectors
+        if accumulators + (tiling.vectors if tiling.rows > 1 else 1) + 1 > problem.cpu.registers:
             raise Rejected(f"the tile needs more than the {problem.cpu.registers} registers")
         rows, columns = sides_of(problem, arrangement, tiling)
-        block_bytes = rows.block_elements * columns.block_elements * problem.sum_bytes
-        if tiling.epilogue == "block" and block_bytes > _SUMS_ON_STACK:
-            raise Rejected("a block's sums do not fit in the cache")
+        block_bytes = rows.block_elements * columns.block_elements * problem.accumulator_bytes
+        if tiling.epilogue == "block" and block_bytes > _MOST_ACCUMULATOR_BYTES:
+            raise Rejected("a block's accumulators do not fit in the cache")
         unrolled = {"outer": [], "unrolled": problem.window}.get(tiling.window, problem.window[-1:])
-        if sums * tiling.unroll * math.prod(axis.extent for axis in unrolled) > _LARGEST_BODY:
+        if (
+            accumulators * tiling.unroll * math.prod(axis.extent for axis in unrolled)
+            > _LARGEST_BODY
+        ):
             raise Rejected("the unrolled loop is too long")
 
     def normalize(self, params: Params) -> Params:
@@ -97,9 +103,9 @@ class ContractionSpace(SearchSpace):
             point["epilogue"] = "block"
         if point["window"] == "inner":
             point["unroll"] = 1  # more would only repeat the loop over the window's rows
-        depth = problem.depth.extent // point["depth_blocks"] if problem.depth else 1
+        k_extent = problem.k_axis.extent // point["depth_blocks"] if problem.k_axis else 1
         point["unroll"] = max(
-            size for size in range(1, point["unroll"] + 1) if depth % size == 0
+            size for size in range(1, point["unroll"] + 1) if k_extent % size == 0
             if size in self.parameters["unroll"]
         )  # fmt: skip
         sides = sides_of(problem, arrangement, _tiling(point))
@@ -107,15 +113,15 @@ class ContractionSpace(SearchSpace):
             point[name] = next(
                 size for size in _BLOCK_SIZES if -(-side.units // size) <= side.blocks
             )
-        if min(side.units for side in sides) == 1 and not any(side.band for side in sides):
+        if min(side.units for side in sides) == 1 and not any(side.outer_loop for side in sides):
             point["order"] = "columns"
         point["prefetch"] = point["prefetch"] and self._estimators[point["axes"]].can_prefetch(
             point["order"], *sides
         )
         return point
 
-    def estimate(self, params: Params) -> float:
-        return self._estimators[str(params["axes"])].cost(_tiling(params)).total
+    def estimate(self, params: Params, fit: CostConstants = FITTED) -> float:
+        return self._estimators[str(params["axes"])].cost(_tiling(params), fit).total
 
     def features(self, params: Params) -> Sequence[float]:
         tiling, problem = _tiling(params), self.problem
@@ -132,12 +138,12 @@ class ContractionSpace(SearchSpace):
             cost.share,
             len(arrangement.rows.axes) if arrangement.rows else 0,
             len(arrangement.columns.axes),
-            estimator.stores_in_line,
-            *(len(problem.window), problem.group, problem.depth is None),
+            estimator.stores_contiguously,
+            *(len(problem.window), problem.group, problem.k_axis is None),
         ]
 
     def first_guesses(self) -> Iterator[Params]:
-        """The cheapest point, by the estimate, round each of the best few register tiles."""
+        """For each of the best few register tiles, the point with the lowest estimate."""
         found: list[Params] = []
         for axes in self._arrangements:
             start = self._plain_tiling(axes)._asdict()
@@ -166,6 +172,7 @@ class ContractionSpace(SearchSpace):
         )
 
     def _descend(self, point: Params) -> Params:
+        """Coordinate descent on the estimate, which keeps the point's register tile."""
         free = [name for name in self.parameters if name not in ("axes", "rows", "vectors")]
         for name in free * 2:
             changed = [{**point, name: choice} for choice in self.parameters[name]]
@@ -185,11 +192,11 @@ class ContractionSpace(SearchSpace):
         registers = problem.cpu.registers
         most_rows = max(each.rows.extent if each.rows else 1 for each in all_ways)
         most_vectors = max(-(-each.columns.extent // problem.lanes) for each in all_ways)
-        depth = problem.depth.extent if problem.depth else 1
+        k_extent = problem.k_axis.extent if problem.k_axis else 1
         windows = list(_WINDOWS)
         if len(problem.window) < 2:
             windows = ["outer", "unrolled"][: len(problem.window) + 1]
-        elif problem.depth is None:
+        elif problem.k_axis is None:
             windows.remove("rows")
 
         def modes(position: int) -> list[Value]:
@@ -205,9 +212,9 @@ class ContractionSpace(SearchSpace):
             "depth_blocks": [
                 count
                 for count in range(1, 65)
-                if depth % count == 0 and (count == 1 or problem.steps // count >= 96)
+                if k_extent % count == 0 and (count == 1 or problem.steps // count >= 96)
             ],
-            "unroll": [size for size in (1, 2, 3, 4, 8) if depth % size == 0],
+            "unroll": [size for size in (1, 2, 3, 4, 8) if k_extent % size == 0],
             "window": windows,
             "left": modes(0),
             "right": modes(1),
@@ -225,7 +232,7 @@ def _suits(problem: Problem, arrangement: Arrangement) -> bool:
 
 
 def _operand_modes(problem: Problem, arrangement: Arrangement, operand: Operand) -> list[str]:
-    """Where an operand is copied or computed: `whole` at first, for each `block`, or never."""
+    """The choices of `left` or `right`: where the operand is copied or computed, if at all."""
     if operand.constant:
         return ["packed"]
     movable = problem.contraction.feeds_anchor_alone(operand)

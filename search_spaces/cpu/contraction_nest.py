@@ -1,12 +1,12 @@
 """The loop nest of a tiled contraction.
 
 prepare: constants packed in the order in which they are read
-for outer axes, blocks (parallel):
+for batch axes, blocks (parallel):
     copy or pad the block's part of an operand            (left or right = "block")
-    for depth block:
+    for block of the K axis:
         for tile in block:
-            for depth, window:
-                for row (unrolled), vector (unrolled), lane (vectorized): sums += a * b
+            for k, window:
+                for row (unrolled), vector (unrolled), lane (vectorized): acc += a * b
             epilogue                                       (epilogue = "tile")
     epilogue                                               (epilogue = "block")
 """
@@ -41,6 +41,8 @@ class _SideLoops:
 
 
 class ContractionNest:
+    """The scheduling steps that turn one `Tiling` into the loop nest drawn above."""
+
     def __init__(
         self, builder: ScheduleBuilder, problem: Problem, arrangement: Arrangement, tiling: Tiling
     ) -> None:
@@ -56,7 +58,7 @@ class ContractionNest:
         operands = list(zip(self.contraction.operands, (tiling.left, tiling.right), strict=True))
 
         inline_stages(builder, self.contraction.inlined)
-        epilogue = self._prepare_sums()
+        epilogue = self._prepare_accumulators()
         copies = [(self._prepare_operand(operand, mode), mode) for operand, mode in operands]
 
         blocks, tiles, reductions, unrolled, lane = self._tile_anchor()
@@ -78,10 +80,10 @@ class ContractionNest:
             builder.parallel(blocks)
         if tiling.prefetch:
             sharing = self.rows if tiling.order == "columns" else self.columns
-            builder.annotate(tiles[-2 if sharing.band else -1], PREFETCH, 1)
+            builder.annotate(tiles[-2 if sharing.outer_loop else -1], PREFETCH, 1)
         for loop in unrolled:
             builder.unroll(loop)
-        vectorize_sums(builder, self.anchor, reductions[0], lane, self.problem.dot)
+        vectorize_accumulators(builder, self.anchor, reductions[0], lane, self.problem.dot)
 
     def _prepare_operand(self, operand: Operand, mode: str) -> Block | None:
         """Returns the block that fills the operand on each call, if there is one."""
@@ -107,7 +109,7 @@ class ContractionNest:
         return producer
 
     def _own_copy(self, position: int) -> Block:
-        """Other readers of the operand, such as a residual sum, keep the original."""
+        """Adds a copy that only the anchor reads. A residual sum, say, keeps the original."""
         return self.builder.unchecked.cache_read(self.anchor, position, "global", [self.anchor])
 
     def _pack_constant(self, operand: Operand) -> None:
@@ -127,12 +129,12 @@ class ContractionNest:
         tiled = [(side.dim.index(at), side) for side in sides if side.dim]
         indices = [dim.index(at) for dim in used if dim not in (side.dim for side in sides)]
         indices += [index // side.tile for index, side in tiled if side.has_panels]
-        depth = self.problem.depth
-        step = depth.extent // self.tiling.depth_blocks if depth else 1
-        blocked = depth in at and self.tiling.depth_blocks > 1 and self.reductions[0] is not depth
-        indices += [at[depth] // step] if depth and blocked else []
+        k_axis = self.problem.k_axis
+        step = k_axis.extent // self.tiling.depth_blocks if k_axis else 1
+        blocked = k_axis in at and self.tiling.depth_blocks > 1 and self.reductions[0] is not k_axis
+        indices += [at[k_axis] // step] if k_axis and blocked else []
         indices += [
-            at[axis] % step if blocked and axis is depth else at[axis]
+            at[axis] % step if blocked and axis is k_axis else at[axis]
             for axis in self.reductions
             if axis in at
         ]
@@ -146,8 +148,8 @@ class ContractionNest:
         split = len(used) - (self.arrangement.columns in used)
         return [*indices[:split], *reducing, *indices[split:], *self._group_index(at)]
 
-    def _prepare_sums(self) -> Block:
-        """Puts the sums in a local buffer, columns last. Returns the block that reads it."""
+    def _prepare_accumulators(self) -> Block:
+        """Puts the accumulators in a local buffer, columns last, and returns its reader."""
         builder, anchor, dims = self.builder, self.contraction.anchor, self.arrangement.dims
         spatial = anchor.spatial_axes
         if epilogue := self.contraction.epilogue:
@@ -172,7 +174,10 @@ class ContractionNest:
         return block
 
     def _hide_earlier_producers(self, epilogue: Block) -> None:
-        """TVM moves a block only into a loop that holds all its producers, even finished ones."""
+        """Hides the epilogue's reads of stages that come before the anchor.
+
+        TVM moves a block only into a loop that holds all its producers, even finished ones.
+        """
         flow, anchor = self.contraction.flow, self.contraction.anchor
         earlier = {stage.buffer.name for stage in flow.stages[: flow.stages.index(anchor)]}
         reads = self.builder.get(epilogue).reads
@@ -194,32 +199,32 @@ class ContractionNest:
         unrolled = [loop for side in sides for loop in side.unrolled]
         if tiling.order == "columns":
             sides.reverse()
-        blocks = [of_dim[dim] for dim in self.arrangement.outer]
+        blocks = [of_dim[dim] for dim in self.arrangement.batch]
         blocks += [loop for side in sides for loop in side.blocks]
         tiles = [loop for side in sides for loop in side.tiles]
-        depth_blocks, reductions, unrolled_steps = self._split_reductions(of_axis)
+        k_blocks, reductions, unrolled_steps = self._split_reductions(of_axis)
         group = loops[-1:] if self.problem.dot else []
-        builder.reorder(*blocks, *depth_blocks, *tiles, *reductions, *unrolled, lane, *group)
-        start = [*depth_blocks, *reductions, *unrolled]
+        builder.reorder(*blocks, *k_blocks, *tiles, *reductions, *unrolled, lane, *group)
+        start = [*k_blocks, *reductions, *unrolled]
         return builder.fuse(*blocks), tiles, start, [*unrolled_steps, *unrolled], lane
 
     def _split_side(self, side: Side, of_dim: Mapping[Dim, Loop], tile: int) -> _SideLoops:
         if side.dim is None:
             return _SideLoops()
         tiles, unrolled = self.builder.split(of_dim[side.dim], [None, tile])
-        cut = of_dim[side.band] if side.band else tiles
+        cut = of_dim[side.outer_loop] if side.outer_loop else tiles
         blocks, within = self.builder.split(cut, [None, side.block_units])
-        return _SideLoops([blocks], [within, tiles] if side.band else [within], [unrolled])
+        return _SideLoops([blocks], [within, tiles] if side.outer_loop else [within], [unrolled])
 
     def _split_reductions(
         self, of_axis: Mapping[Axis, Loop]
     ) -> tuple[list[Loop], list[Loop], list[Loop]]:
-        """The loop over depth blocks, the loops inside a tile, and those of them to unroll."""
+        """Returns the loop over blocks of the K axis, a tile's loops, and those to unroll."""
         tiling, window = self.tiling, self.problem.window
         unrolled_axes = {"rows": window[-1:], "inner": window[-1:], "unrolled": window}
         blocks, loops, unrolled = [], [], []
         for axis, loop in of_axis.items():
-            if axis is self.problem.depth:
+            if axis is self.problem.k_axis:
                 if tiling.depth_blocks > 1:
                     block, loop = self.builder.split(loop, [tiling.depth_blocks, None])
                     blocks.append(block)
@@ -273,13 +278,17 @@ class ContractionNest:
         return math.prod(ir.shape_of(written)) >= PARALLEL_WORK
 
 
-def vectorize_sums(
-    builder: ScheduleBuilder, sums: Block, first_reduction: Loop, lane: Loop, dot: DotProduct | None
+def vectorize_accumulators(
+    builder: ScheduleBuilder,
+    update: Block,
+    first_reduction: Loop,
+    lane: Loop,
+    dot: DotProduct | None,
 ) -> None:
-    """Parts the zeroing from the sums, and gives both their vector instructions."""
+    """Splits a reduction's initialization from its update, and vectorizes or tensorizes both."""
     if dot is None:
         builder.vectorize(lane)
-    zeroing = builder.decompose_reduction(sums, first_reduction)
+    zeroing = builder.decompose_reduction(update, first_reduction)
     if dot:
         builder.vectorize(builder.get_loops(zeroing)[-1])
         builder.tensorize(lane, dot.name)
@@ -287,14 +296,14 @@ def vectorize_sums(
 
 def _reduction_order(problem: Problem, tiling: Tiling) -> list[Axis]:
     before = {"outer": len(problem.window), "rows": len(problem.window) - 1}.get(tiling.window, 0)
-    depth = [problem.depth] if problem.depth else []
-    return [*problem.window[:before], *depth, *problem.window[before:]]
+    k_axis = [problem.k_axis] if problem.k_axis else []
+    return [*problem.window[:before], *k_axis, *problem.window[before:]]
 
 
 def _index_map(
     axes: Sequence[Axis | None], layout: Callable[[Mapping[Axis, Expr]], list[Expr]]
 ) -> Any:
-    """`axes` says what each index means. One that is None has extent 1, and is dropped."""
+    """Builds the index map of `layout` over `axes`. An axis that is None has extent 1."""
     dtype = next(ir.dtype_of(axis.var) for axis in axes if axis)
     indices = [tirx.Var(axis.name if axis else f"unit{i}", dtype) for i, axis in enumerate(axes)]
     at = {axis: index for axis, index in zip(axes, indices, strict=True) if axis}

@@ -17,7 +17,11 @@ from search_spaces.ir import Expr
 
 @dataclass(frozen=True)
 class DotProduct:
-    """Traces name it, so a released `name` keeps its meaning."""
+    """A CPU's integer dot-product instruction, as a tensor intrinsic.
+
+    Stored traces refer to it by `name`, so a released name keeps its meaning. Unless it
+    `accumulates`, an addition follows it.
+    """
 
     name: str
     instruction: str
@@ -34,13 +38,13 @@ class DotProduct:
     def register(self) -> None:
         _register(self)
 
-    def apply(self, sums: Expr, a: Expr, b: Expr) -> Expr:
+    def apply(self, acc: Expr, a: Expr, b: Expr) -> Expr:
         words = f"int32x{self.lanes}"
         spread = tirx.Broadcast(tirx.reinterpret("int32", a), self.lanes)
         a = tirx.reinterpret(f"{self.a_dtype}x{self.lanes * self.group}", spread)
         if self.accumulates:
-            return tirx.call_llvm_pure_intrin(words, self.instruction, sums, a, b)
-        return sums + tirx.call_llvm_pure_intrin(words, self.instruction, a, b)
+            return tirx.call_llvm_pure_intrin(words, self.instruction, acc, a, b)
+        return acc + tirx.call_llvm_pure_intrin(words, self.instruction, a, b)
 
 
 def _vnni(lanes: int) -> DotProduct:
@@ -86,9 +90,9 @@ def _register(dot: DotProduct) -> None:
                     c[i] = c[i] + T.Cast("int32", a[g]) * T.Cast("int32", b[i, g])
 
     def instruction(a: Any, b: Any, c: Any) -> Expr:
-        sums = c.vload([0], f"int32x{lanes}")
+        acc = c.vload([0], f"int32x{lanes}")
         weights = b.vload([0, 0], f"{b_dtype}x{lanes * group}")
-        return dot.apply(sums, a.vload([0], f"{a_dtype}x{group}"), weights)
+        return dot.apply(acc, a.vload([0], f"{a_dtype}x{group}"), weights)
 
     @T.prim_func(s_tir=True)
     def code(a_data: T.handle, b_data: T.handle, c_data: T.handle) -> None:

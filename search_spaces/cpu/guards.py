@@ -1,14 +1,14 @@
-"""Takes range tests out of unrolled and vectorized loops, so that remainders run at full speed.
+"""Loop partitioning: removes guards from inner loops, so that remainders run at full speed.
 
-A tile that does not divide its axis, or a padded read, leaves a test such as `i*6 + row < 127`
-round every statement. Each loop is parted into the stretches in which such tests have one outcome:
+A tile that does not divide its axis, or a padded read, leaves a guard such as `i*6 + row < 127`
+around every statement. Each loop is split into the ranges in which such guards have one outcome:
 
     for i in range(22):                 for i in range(21):
         for row in unroll(6):               for row in unroll(6): ...
             if i*6 + row < 127: ...     for row in unroll(6):
                                             if row < 1: ...
 
-What is left tests only unrolled and vectorized loops. Unrolling settles the former, and
+The remaining guards depend only on unrolled and vectorized loops. Unrolling folds the former, and
 `split_vectors` turns the latter into shorter vectors.
 """
 
@@ -24,15 +24,18 @@ from search_spaces import ir
 from search_spaces.ir import Expr, PrimFunc, Var
 from search_spaces.linear import Linear
 
-# Each stretch is a copy of the loop's body, so these bound the size of the code.
-MOST_STRETCHES = 5
+# Each range is a copy of the loop's body, so these bound the size of the code.
+MOST_RANGES = 5
 _MOST_COPIES = 16
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 
 
 @dataclass(frozen=True, eq=False)
-class _Test:
-    """`(outer + inner < 0) == sense`, where `inner` lies in `[least, most]`."""
+class _Guard:
+    """A comparison, normalized to `(outer + inner < 0) == sense`.
+
+    `inner` holds the terms of unrolled and vectorized loops, and lies in `[least, most]`.
+    """
 
     node: Expr
     outer: Linear
@@ -54,8 +57,8 @@ class _Test:
         return value < 0 if self.sense else value >= 0
 
 
-def hoist_tests(func: PrimFunc) -> PrimFunc:
-    """Parts serial and parallel loops."""
+def partition_loops(func: PrimFunc) -> PrimFunc:
+    """Splits each serial or parallel loop into ranges in which its guards have one outcome."""
     if not _comparisons(func.body):
         return func
     loops = [loop for loop in ir.collect(func.body, tirx.For) if _range(loop)]
@@ -65,33 +68,33 @@ def hoist_tests(func: PrimFunc) -> PrimFunc:
     inner_kinds = (tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED)
     ranges = {loop.loop_var: _range(loop) for loop in loops if loop.kind in inner_kinds}
 
-    def hoist(loop: Any) -> Any:
+    def partition(loop: Any) -> Any:
         if loop.loop_var in ranges or not _range(loop):
             return loop
         within = {each.loop_var for each in ir.collect(loop.body, tirx.For)}
         inner = {var: span for var, span in ranges.items() if var in within}
-        tests = [
-            test
+        guards = [
+            guard
             for node in _comparisons(loop.body)
             if loop.loop_var in (used := ir.variables_in(node))
             and not any(map(ir.is_buffer, used))
-            and (test := _read_test(node, inner))
-            and not ir.variables_in([term for term, _ in test.outer.terms]) & within
+            and (guard := _read_guard(node, inner))
+            and not ir.variables_in([term for term, _ in guard.outer.terms]) & within
         ]
-        return _part_loop(loop, tests, analyzer)
+        return _partition(loop, guards, analyzer)
 
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, hoist)))
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, partition)))
 
 
-def unroll_tested(func: PrimFunc) -> PrimFunc:
-    """Unrolls the loops that a test of a lane depends on, which leaves the lane alone in it."""
+def unroll_guarded(func: PrimFunc) -> PrimFunc:
+    """Unrolls the loops that share a guard with a lane, so that it depends on the lane alone."""
     loops = ir.collect(func.body, tirx.For)
     lanes = {loop.loop_var for loop in loops if loop.kind == tirx.ForKind.VECTORIZED}
-    tested = [used for node in _comparisons(func.body) if (used := ir.variables_in(node)) & lanes]
+    guarded = [used for node in _comparisons(func.body) if (used := ir.variables_in(node)) & lanes]
 
     def unroll(loop: Any) -> Any:
         var, dtype = loop.loop_var, ir.dtype_of(loop.loop_var)
-        if loop.kind != tirx.ForKind.UNROLLED or not any(var in used for used in tested):
+        if loop.kind != tirx.ForKind.UNROLLED or not any(var in used for used in guarded):
             return loop
         copies = [ir.substitute(loop.body, {var: tirx.const(i, dtype)}) for i in _range(loop)]
         return ir.sequence(copies) if copies else loop
@@ -100,31 +103,31 @@ def unroll_tested(func: PrimFunc) -> PrimFunc:
 
 
 def split_vectors(func: PrimFunc) -> PrimFunc:
-    """Parts vectorized loops where a test of the lane changes."""
+    """Splits each vectorized loop at the lanes where the outcome of a guard changes."""
 
     def split(loop: Any) -> Any:
         if loop.kind != tirx.ForKind.VECTORIZED:
             return loop
         lane = loop.loop_var
         nodes = [node for node in _comparisons(loop.body) if lane in ir.variables_in(node)]
-        tests = [test for node in nodes if (test := _read_test(node, {}))]
-        tests = [test for test in tests if _steps_with(test.outer, lane)]
+        guards = [guard for node in nodes if (guard := _read_guard(node, {}))]
+        guards = [guard for guard in guards if _steps_with(guard.outer, lane)]
         parts = [loop]
-        if tests and (span := _range(loop)):
-            parts = _ranged_loops(loop, span, tests)
-        return ir.sequence([_serial_if_tested(part) for part in parts])
+        if guards and (span := _range(loop)):
+            parts = _ranged_loops(loop, span, guards)
+        return ir.sequence([_serial_if_guarded(part) for part in parts])
 
     if not _conditions(func.body):
         return func
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, split)))
 
 
-def _part_loop(loop: Any, tests: list[_Test], analyzer: Any) -> Any:
+def _partition(loop: Any, guards: list[_Guard], analyzer: Any) -> Any:
     body, own = loop.body, []
     copies = 1
-    while tests:
-        alike = [test for test in tests if test.outer.has_terms_of(tests[0].outer)]
-        tests = [test for test in tests if test not in alike]
+    while guards:
+        alike = [guard for guard in guards if guard.outer.has_terms_of(guards[0].outer)]
+        guards = [guard for guard in guards if guard not in alike]
         if loop.kind == tirx.ForKind.SERIAL and _steps_with(alike[0].outer, loop.loop_var):
             own += alike
             continue
@@ -132,10 +135,10 @@ def _part_loop(loop: Any, tests: list[_Test], analyzer: Any) -> Any:
         bound, steps = analyzer.const_int_bound(outer), analyzer.modular_set(outer)
         step = max(int(steps.coeff), 1)
         first = int(bound.min_value) + (int(steps.base) - int(bound.min_value)) % step
-        starts = _stretch_starts(range(first, int(bound.max_value) + 1, step), alike)
-        if 0 < len(starts) <= MOST_STRETCHES and copies * len(starts) <= _MOST_COPIES:
+        starts = _range_starts(range(first, int(bound.max_value) + 1, step), alike)
+        if 0 < len(starts) <= MOST_RANGES and copies * len(starts) <= _MOST_COPIES:
             copies *= len(starts)
-            versions = [_settle(body, alike, start) for start in starts]
+            versions = [_fold_guards(body, alike, start) for start in starts]
             body = versions.pop()
             for version, end in zip(versions[::-1], starts[:0:-1], strict=True):
                 body = tirx.IfThenElse(outer < end, version, body)
@@ -144,22 +147,22 @@ def _part_loop(loop: Any, tests: list[_Test], analyzer: Any) -> Any:
     return ir.sequence(_ranged_loops(loop, span, own)) if own and span else loop
 
 
-def _ranged_loops(loop: Any, span: range, tests: list[_Test]) -> list[Any]:
-    """Copies of a loop, one for each stretch, given tests that depend on it alone."""
+def _ranged_loops(loop: Any, span: range, guards: list[_Guard]) -> list[Any]:
+    """Copies of a loop, one for each range, given guards that depend on it alone."""
     var, dtype = loop.loop_var, ir.dtype_of(loop.loop_var)
     starts = {span.start}
-    for test in tests:
-        step = test.outer.coefficient(var)
+    for guard in guards:
+        step = guard.outer.coefficient(var)
         values = range(span.start * step, span.stop * step, step)
-        if not (changes := _stretch_starts(values, [test])):
+        if not (changes := _range_starts(values, [guard])):
             return [loop]
         starts.update(value // step for value in changes)
-    if len(starts) > MOST_STRETCHES and loop.kind != tirx.ForKind.VECTORIZED:
+    if len(starts) > MOST_RANGES and loop.kind != tirx.ForKind.VECTORIZED:
         return [loop]
     parts = []
     for start, end in itertools.pairwise([*sorted(starts), span.stop]):
         body = _replace(
-            loop.body, [(t.node, t.at(start * t.outer.coefficient(var))) for t in tests]
+            loop.body, [(t.node, t.at(start * t.outer.coefficient(var))) for t in guards]
         )
         if end - start == 1:
             parts.append(ir.substitute(body, {var: tirx.const(start, dtype)}))
@@ -169,20 +172,20 @@ def _ranged_loops(loop: Any, span: range, tests: list[_Test]) -> list[Any]:
     return parts
 
 
-def _stretch_starts(values: range, tests: list[_Test]) -> list[int]:
+def _range_starts(values: range, guards: list[_Guard]) -> list[int]:
     """The first of `values`, and each at which an outcome changes; nothing if there are many."""
     starts = set(values[:1])
-    for test in tests:
-        first_open = -test.most + (values.start + test.most) % values.step
-        edge = range(first_open, -test.least + values.step, values.step)
-        starts.update(value for value in edge[: 4 * MOST_STRETCHES] if value in values)
-        if len(edge) > 4 * MOST_STRETCHES:
+    for guard in guards:
+        first_open = -guard.most + (values.start + guard.most) % values.step
+        edge = range(first_open, -guard.least + values.step, values.step)
+        starts.update(value for value in edge[: 4 * MOST_RANGES] if value in values)
+        if len(edge) > 4 * MOST_RANGES:
             return []
     return sorted(starts)
 
 
-def _settle(body: Any, tests: list[_Test], outer: int) -> Any:
-    return _replace(body, [(test.node, test.at(outer)) for test in tests])
+def _fold_guards(body: Any, guards: list[_Guard], outer: int) -> Any:
+    return _replace(body, [(guard.node, guard.at(outer)) for guard in guards])
 
 
 def _replace(body: Any, pairs: list[tuple[Expr, Expr]]) -> Any:
@@ -192,7 +195,7 @@ def _replace(body: Any, pairs: list[tuple[Expr, Expr]]) -> Any:
     return tvm_ffi.structural_map(body, (_COMPARISONS, swap), order="pre")
 
 
-def _read_test(node: Expr, inner: dict[Var, range]) -> _Test | None:
+def _read_guard(node: Expr, inner: dict[Var, range]) -> _Guard | None:
     if not ir.dtype_of(node.a).startswith("int"):
         return None
     below = Linear.of(node.a) + Linear.of(node.b) * -1
@@ -208,11 +211,11 @@ def _read_test(node: Expr, inner: dict[Var, range]) -> _Test | None:
     own = tuple((term, factor) for term, factor in below.terms if _is_among(term, inner))
     ends = [(factor * inner[var][0], factor * inner[var][-1]) for var, factor in own]
     least, most = (below.constant + sum(map(pick, ends)) for pick in (min, max))
-    return _Test(node, Linear(tuple(outer)), Linear(own, below.constant), least, most, sense)
+    return _Guard(node, Linear(tuple(outer)), Linear(own, below.constant), least, most, sense)
 
 
-def _serial_if_tested(loop: Any) -> Any:
-    """TVM would do the same, with a warning for each statement."""
+def _serial_if_guarded(loop: Any) -> Any:
+    """Makes a loop serial if a guard depends on it. TVM would too, but with many warnings."""
     if isinstance(loop, tirx.For) and loop.loop_var in ir.variables_in(_conditions(loop.body)):
         return ir.replace_loop(loop, kind=tirx.ForKind.SERIAL)
     return loop

@@ -14,7 +14,7 @@ from search_spaces.ir import Expr, PrimFunc
 
 
 def multiply_in_pairs(func: PrimFunc) -> PrimFunc:
-    """It runs on vectorized code."""
+    """Rewrites each high product on even and odd lanes. It runs on vectorized code."""
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Cast, _rewrite)))
 
 

@@ -14,8 +14,8 @@ from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP
 
 from search_spaces import ir
-from search_spaces.cpu.accumulators import hold_sums
-from search_spaces.cpu.guards import hoist_tests, split_vectors, unroll_tested
+from search_spaces.cpu.accumulators import promote_accumulators
+from search_spaces.cpu.guards import partition_loops, split_vectors, unroll_guarded
 from search_spaces.cpu.hardware import Cpu
 from search_spaces.cpu.high_products import multiply_in_pairs
 from search_spaces.cpu.prefetch import insert_prefetches
@@ -34,7 +34,7 @@ _NO_SEARCH_FOR_VECTORS = "-vectorize-slp:bool=false"
 
 
 def lower(module: Any, architecture: str) -> Any:
-    """Gives plain vector code, without blocks, that TVM's `tirx` pipeline accepts too."""
+    """Lowers to plain vector code without blocks, which TVM's `tirx` pipeline accepts too."""
     passes = [
         s_tir.transform.CanonicalizeLoop(),
         s_tir.transform.LowerInitBlock(),
@@ -48,15 +48,15 @@ def lower(module: Any, architecture: str) -> Any:
         tirx.transform.BF16ComputeLegalize(),
         tirx.transform.StmtSimplify(),
         _each_function(insert_prefetches),
-        _each_function(_tidied(hoist_tests)),
-        _each_function(_tidied(unroll_tested)),
+        _each_function(_tidied(partition_loops)),
+        _each_function(_tidied(unroll_guarded)),
         _each_function(_tidied(split_vectors)),
         _each_function(expand_math),
         # Unrolling comes late, since every pass after it has many times as much to read.
         tirx.transform.VectorizeLoop(),
         tirx.transform.UnrollLoop(),
         tirx.transform.StmtSimplify(),
-        _each_function(hold_sums),
+        _each_function(promote_accumulators),
         _each_function(shuffle_strided_loads),
         _each_function(shuffle_strided_stores),
         _each_function(seal_names),
@@ -91,7 +91,7 @@ def _pipeline() -> tuple[Callable[[Any], Any], Any, Any]:
 
 
 def _leaves_vectors_to_llvm(func: PrimFunc) -> bool:
-    """Whether its schedule unrolls loops in the hope of that, as MetaSchedule's may."""
+    """Whether the schedule only unrolls and relies on LLVM to vectorize, as MetaSchedule's may."""
     loops = ir.collect(func.body, tirx.For)
     kinds = {loop.kind for loop in loops}
     return any("pragma_auto_unroll_max_step" in loop.annotations for loop in loops) or (
@@ -100,7 +100,7 @@ def _leaves_vectors_to_llvm(func: PrimFunc) -> bool:
 
 
 def _tidied(rewrite: Callable[[PrimFunc], PrimFunc]) -> Callable[[PrimFunc], PrimFunc]:
-    """For a rewrite that copies loops and settles tests."""
+    """Wraps a rewrite that copies loops and folds guards, to restore SSA form and simplify."""
 
     @functools.wraps(rewrite)
     def tidy(func: PrimFunc) -> PrimFunc:

@@ -1,6 +1,6 @@
 """How much of a contraction's work is left when its padding is inlined.
 
-A product with a padded zero is then known to be zero as the code is made, and is left out.
+A product with a padded zero is then known to be zero at compile time, and is left out.
 """
 
 import numpy as np

@@ -1,7 +1,7 @@
 """Fetches the next panel of weights while the tiles that share the present one are computed.
 
 Otherwise the first tile of each panel waits for memory, and the others leave memory idle. Requests
-are spread over the steps of the sums, since a burst of them stalls the core as loads would.
+are spread over the reduction's steps, since a burst of them stalls the core as loads would.
 
     for panel:
         for tile:                        # marked with PREFETCH; in an image, lines and their tiles
@@ -27,7 +27,7 @@ _READ, _INTO_L2, _DATA = 0, 2, 1
 
 
 def insert_prefetches(func: PrimFunc) -> PrimFunc:
-    """It runs on flattened loops, before any is peeled."""
+    """Adds prefetches to marked loops. It runs after flattening and before loop partitioning."""
 
     def visit(panels: Any) -> Any:
         tiles = panels.body
@@ -48,7 +48,7 @@ def _intrinsic_id() -> int:
 
 
 def _with_prefetches(panel: Expr, tiles: Any) -> Any:
-    """For the longest run of memory that every tile reads and that moves with the panel."""
+    """Prefetches the longest run of memory that every tile reads and that moves with the panel."""
     loops = ir.collect(tiles, tirx.For)
     if not all(isinstance(loop.extent, tirx.IntImm) for loop in loops):
         return tiles

@@ -13,6 +13,7 @@ from search_spaces.analysis import Contraction, Operand, find_contraction
 from search_spaces.cpu.arrangement import Arrangement, Dim
 from search_spaces.cpu.dot_products import DotProduct, dot_product_of
 from search_spaces.cpu.hardware import Cpu
+from search_spaces.cpu.padding import unpadded_share
 from search_spaces.inlining import StageFlow
 from search_spaces.stages import Axis
 from search_spaces.task import Task
@@ -21,7 +22,11 @@ from search_spaces.variants import DIRECT, Variant
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """`contraction` is that of the task after `variant`. With `dot`, its last axis is a group."""
+    """A task's contraction, with the facts of the CPU that it is scheduled for.
+
+    `contraction` is read from the task as `variant` rewrites it. If `dot` is set, its last axis
+    runs over the products that the instruction adds into one lane.
+    """
 
     cpu: Cpu
     threads: int
@@ -48,12 +53,12 @@ class Problem:
         return self.dot.group if self.dot else 1
 
     @cached_property
-    def sum_bytes(self) -> int:
+    def accumulator_bytes(self) -> int:
         return ir.bytes_per_element(ir.dtype_of(self.contraction.anchor.buffer))
 
     @cached_property
     def lanes(self) -> int:
-        return self.dot.lanes if self.dot else self.cpu.vector_bytes // self.sum_bytes
+        return self.dot.lanes if self.dot else self.cpu.vector_bytes // self.accumulator_bytes
 
     @cached_property
     def _reductions(self) -> list[Axis]:
@@ -61,8 +66,8 @@ class Problem:
         return [axis for axis in (axes[:-1] if self.dot else axes) if axis.extent > 1]
 
     @cached_property
-    def depth(self) -> Axis | None:
-        """The longest reducing axis that slides over neither operand, such as input channels."""
+    def k_axis(self) -> Axis | None:
+        """The longest reduction axis that is not a sliding window, such as input channels."""
         slides = [
             axis
             for axis in self._reductions
@@ -77,16 +82,22 @@ class Problem:
 
     @cached_property
     def window(self) -> list[Axis]:
-        return [axis for axis in self._reductions if axis is not self.depth]
+        """The reduction axes other than the K axis, such as a convolution's filter window."""
+        return [axis for axis in self._reductions if axis is not self.k_axis]
 
     @cached_property
     def steps(self) -> int:
-        """How many instructions add to each vector of sums."""
+        """How many multiply-add instructions update each accumulator."""
         return math.prod(axis.extent for axis in self._reductions)
+
+    @cached_property
+    def unpadded_shares(self) -> list[float]:
+        """For each operand, the share of the products in which it is not a padded zero."""
+        return [unpadded_share(self.contraction.anchor, each) for each in self.contraction.operands]
 
 
 class Tiling(NamedTuple):
-    """One point. Its fields are the space's parameters, which `docs/spaces.md` explains."""
+    """A point of the contraction space. `docs/spaces.md` explains its fields, the parameters."""
 
     axes: str
     rows: int
@@ -105,12 +116,13 @@ class Tiling(NamedTuple):
 
 
 class Side(NamedTuple):
-    """The rows or the columns, as blocks of tiles.
+    """The rows or the columns of the result, split into blocks of register tiles.
 
-    Blocks are made of `units`: steps along the band if there is one, or else tiles.
+    `dim` is the loop that is tiled. A block is made of `units`, which are iterations of
+    `outer_loop` if there is one, and tiles otherwise.
     """
 
-    band: Dim | None
+    outer_loop: Dim | None
     dim: Dim | None
     extent: int
     elements: int
@@ -122,16 +134,16 @@ class Side(NamedTuple):
     block_elements: int
 
     @classmethod
-    def of(cls, band: Dim | None, dim: Dim | None, tile: int, block: int) -> "Side":
+    def of(cls, outer_loop: Dim | None, dim: Dim | None, tile: int, block: int) -> "Side":
         """A block gets `block` units, or fewer where that makes the blocks more even."""
         extent = dim.extent if dim else 1
         tiles = -(-extent // tile)
-        units = band.extent if band else tiles
+        units = outer_loop.extent if outer_loop else tiles
         blocks = -(-units // block)
         even = -(-units // blocks)
-        elements = extent * units if band else extent
-        in_block = even * extent if band else min(even * tile, extent)
-        return cls(band, dim, extent, elements, tile, tiles, units, blocks, even, in_block)
+        elements = extent * units if outer_loop else extent
+        in_block = even * extent if outer_loop else min(even * tile, extent)
+        return cls(outer_loop, dim, extent, elements, tile, tiles, units, blocks, even, in_block)
 
     @property
     def has_panels(self) -> bool:
@@ -143,13 +155,13 @@ class Side(NamedTuple):
 def sides_of(problem: Problem, arrangement: Arrangement, tiling: Tiling) -> tuple[Side, Side]:
     width = tiling.vectors * min(problem.lanes, arrangement.columns.extent)
     return (
-        Side.of(arrangement.row_band, arrangement.rows, tiling.rows, tiling.row_block),
-        Side.of(arrangement.column_band, arrangement.columns, width, tiling.column_block),
+        Side.of(arrangement.row_outer, arrangement.rows, tiling.rows, tiling.row_block),
+        Side.of(arrangement.column_outer, arrangement.columns, width, tiling.column_block),
     )
 
 
 def _grouped_variant(found: Contraction, position: int, dot: DotProduct) -> Variant | None:
-    """None unless this is an 8-bit contraction that the instruction can take."""
+    """The rewrite that lays an 8-bit contraction out for `dot`, or None if `dot` cannot take it."""
     anchor = found.anchor
     weights = 0 if found.operands[0].constant and not found.operands[1].constant else 1
     data, weight = found.operands[1 - weights], found.operands[weights]
@@ -166,18 +178,18 @@ def _grouped_variant(found: Contraction, position: int, dot: DotProduct) -> Vari
         dims = [i for i in operand.load.indices if axis.var in ir.variables_in(i)]
         return len(dims) == 1 and dims[0].same_as(axis.var)
 
-    depths = [a for a in anchor.reducing_axes if indexes_once(data, a) and indexes_once(weight, a)]
+    k_axes = [a for a in anchor.reducing_axes if indexes_once(data, a) and indexes_once(weight, a)]
     unused = [a for a in anchor.spatial_axes if a.var not in ir.variables_in(data.load)]
     columns = [axis for axis in unused if indexes_once(weight, axis)]
-    if not depths or not columns or not weight.is_plain:
+    if not k_axes or not columns or not weight.is_plain:
         return None
-    depth, column = (max(axes, key=lambda axis: axis.extent) for axes in (depths, columns))
-    if depth.extent == 1 or column.extent == 1:
+    k_axis, column = (max(axes, key=lambda axis: axis.extent) for axes in (k_axes, columns))
+    if k_axis.extent == 1 or column.extent == 1:
         return None
     args = {
         "stage": position,
         "weights": weights,
-        "depth": anchor.axes.index(depth),
+        "depth": anchor.axes.index(k_axis),
         "columns": anchor.axes.index(column),
         "lanes": dot.lanes,
         "group": dot.group,

@@ -1,7 +1,7 @@
 """Keeps small scratch buffers off the heap.
 
 TVM takes every `local` buffer from there. LLVM must then assume that its last content is read, so
-it keeps the sums of one tile in registers while the next is computed, and spills those.
+it keeps one tile's accumulators in registers while the next is computed, and spills those.
 """
 
 import itertools
@@ -24,7 +24,7 @@ _Slot = tuple[int, int]
 
 
 def keep_on_stack(func: PrimFunc) -> PrimFunc:
-    """It runs after TVM has merged allocations, since that drops their annotations."""
+    """Marks small buffers for the stack. It runs after StorageRewrite, which drops such marks."""
     room = _BYTES_IN_ALL
 
     def visit(allocation: Any) -> Any:
@@ -43,9 +43,9 @@ def keep_on_stack(func: PrimFunc) -> PrimFunc:
 
 
 def split_into_vectors(func: PrimFunc) -> PrimFunc:
-    """For a pipeline of TVM's own, which puts only `global` buffers below 1 KiB on the stack.
+    """Gives each vector of a local buffer its own buffer, if only fixed vectors are accessed.
 
-    A local buffer that is used only as fixed, separate vectors becomes one buffer for each.
+    This is for TVM's own pipeline, which puts only `global` buffers below 1 KiB on the stack.
     """
     parts: dict[Buffer, dict[_Slot, Buffer]] = {}
     accesses = [(load.source, load.indices) for load in ir.loads_in(func.body)]

@@ -19,14 +19,16 @@ _UNROLLED_WINDOW = 25
 
 @dataclass(frozen=True)
 class Vectors:
-    """A step of the innermost loop fills `count` registers of `size` bytes."""
+    """A vector width: each step of the innermost loop fills `count` registers of `size` bytes."""
 
     size: int
     count: int = 2
 
 
 @dataclass(frozen=True, eq=False)
-class _Loop:
+class _StageLoop:
+    """One of a block's own loops. It is `whole` if it covers all of its axis."""
+
     handle: Loop
     var: Var
     extent: int
@@ -35,30 +37,35 @@ class _Loop:
 
 
 @dataclass(frozen=True, eq=False)
-class _Nest:
-    """A block's own loops, and where in memory it stores and loads."""
+class _StageNest:
+    """A block's own loops, with the offsets at which it stores and loads.
+
+    `guarded` holds the variables that a condition or the block's predicate depends on.
+    """
 
     builder: ScheduleBuilder
     block: Block
-    loops: list[_Loop]
+    loops: list[_StageLoop]
     store: Linear
     loads: list[Linear]
-    tested: set[Var]
+    guarded: set[Var]
     lanes: int
 
-    def strides(self, loop: _Loop) -> set[int | None]:
+    def strides(self, loop: _StageLoop) -> set[int | None]:
         return {load.stride(loop.var) for load in self.loads}
 
-    def contiguous_run(self, loops: list[_Loop], last: _Loop, enough: int) -> list[_Loop]:
-        """`last` and the loops round it that walk on through memory where it stops.
+    def contiguous_run(
+        self, loops: list[_StageLoop], last: _StageLoop, enough: int
+    ) -> list[_StageLoop]:
+        """Returns `last` and the loops around it that are contiguous with it in memory.
 
-        It ends at `enough` elements, and at two loops unless their elements are a power of two,
-        since TVM may fail to simplify the index of many fused loops.
+        The run ends at `enough` elements, and at two loops unless their elements are a power of
+        two, since TVM may fail to simplify the index of many fused loops.
         """
         run = [last]
         for outer in reversed(loops[: loops.index(last)]):
             inner = run[0]
-            if _extent(run) >= enough or not inner.whole or {outer.var, inner.var} & self.tested:
+            if _extent(run) >= enough or not inner.whole or {outer.var, inner.var} & self.guarded:
                 break
             if len(run) > 1 and _extent(run).bit_count() > 1:
                 break
@@ -89,8 +96,10 @@ def schedule_stage(
         _results_in_lanes(nest, nest.contiguous_run(spatial, last, nest.lanes), vectors, parallel)
 
 
-def _results_in_lanes(nest: _Nest, run: list[_Loop], vectors: Vectors, parallel: bool) -> None:
-    """for outer, step: for reduction: for lane (vectorized)"""
+def _results_in_lanes(
+    nest: _StageNest, run: list[_StageLoop], vectors: Vectors, parallel: bool
+) -> None:
+    """Vectorizes along the result: `for outer, step: for reduction: for lane`."""
     builder = nest.builder
     outer = [loop for loop in nest.loops if not loop.reduces and loop not in run]
     reducing = [loop for loop in nest.loops if loop.reduces]
@@ -105,7 +114,7 @@ def _results_in_lanes(nest: _Nest, run: list[_Loop], vectors: Vectors, parallel:
             builder.unroll(loop.handle)
         return
     width = nest.lanes * vectors.count
-    if _extent(run) <= (8 * nest.lanes if run[-1].var in nest.tested else width):
+    if _extent(run) <= (8 * nest.lanes if run[-1].var in nest.guarded else width):
         width = _extent(run)
     if across:
         width = min(nest.lanes, _extent(run))
@@ -129,8 +138,10 @@ def _results_in_lanes(nest: _Nest, run: list[_Loop], vectors: Vectors, parallel:
         builder.decompose_reduction(nest.block, reducing[0].handle)
 
 
-def _sum_in_lanes(nest: _Nest, run: list[_Loop], vectors: Vectors, parallel: bool) -> None:
-    """for outer: { for reduction, step: for lane (vectorized); combine the lanes }"""
+def _sum_in_lanes(
+    nest: _StageNest, run: list[_StageLoop], vectors: Vectors, parallel: bool
+) -> None:
+    """Vectorizes along the reduction with `rfactor`, and then combines the lanes."""
     builder = nest.builder
     spatial = [loop for loop in nest.loops if not loop.reduces]
     reducing = [loop for loop in nest.loops if loop.reduces and loop not in run]
@@ -148,7 +159,7 @@ def _sum_in_lanes(nest: _Nest, run: list[_Loop], vectors: Vectors, parallel: boo
     builder.decompose_reduction(partial, reduction_start)
 
 
-def _read_nest(builder: ScheduleBuilder, block: Block, vector_bytes: int) -> _Nest:
+def _read_nest(builder: ScheduleBuilder, block: Block, vector_bytes: int) -> _StageNest:
     node = builder.get(block)
     handles = builder.get_loops(block)[-len(node.iter_vars) :] if node.iter_vars else []
     analyzer = tvm.sym.Analyzer()
@@ -160,7 +171,7 @@ def _read_nest(builder: ScheduleBuilder, block: Block, vector_bytes: int) -> _Ne
         whole = known == int(iterator.dom.extent)
         reduces = iterator.iter_type == iterator.CommReduce
         if known > 1 or reduces:
-            loops.append(_Loop(handle, iterator.var, known, whole, reduces))
+            loops.append(_StageLoop(handle, iterator.var, known, whole, reduces))
 
     def offset(buffer: Any, indices: Any) -> Linear:
         flat = Linear.offset_in(buffer, indices)
@@ -177,7 +188,7 @@ def _read_nest(builder: ScheduleBuilder, block: Block, vector_bytes: int) -> _Ne
         guarded = ir.variables_in(realize.predicate)
         conditions += [each.var for each in loops if builder.get(each.handle).loop_var in guarded]
     widest = max(ir.bytes_per_element(ir.dtype_of(each)) for each in (store.buffer, *loads))
-    return _Nest(
+    return _StageNest(
         builder,
         block,
         loops,
@@ -189,7 +200,7 @@ def _read_nest(builder: ScheduleBuilder, block: Block, vector_bytes: int) -> _Ne
 
 
 def _starts_from_identity(block: Any) -> bool:
-    """rfactor starts each lane from the initial value, so it must change nothing."""
+    """Whether the initial value is the identity, as rfactor starts each lane from it."""
     dtype, combine = ir.dtype_of(block.init.value), type(block.body.value)
     if dtype == "bool":
         return False
@@ -202,8 +213,8 @@ def _starts_from_identity(block: Any) -> bool:
     return bool(getattr(block.init.value, "value", None) == identity.value)
 
 
-def _put_in_order(nest: _Nest, order: list[_Loop]) -> None:
-    """Loops of extent 1 go outside, where they part no two loops that are to be fused."""
+def _put_in_order(nest: _StageNest, order: list[_StageLoop]) -> None:
+    """Loops of extent 1 go outside, so that they separate no loops that are to be fused."""
     builder = nest.builder
     own = builder.get_loops(nest.block)[-len(builder.get(nest.block).iter_vars) :]
     variables = [builder.get(handle).loop_var for handle in own]
@@ -222,9 +233,9 @@ def _parallelize(builder: ScheduleBuilder, loops: list[Loop], parallel: bool) ->
         builder.parallel(builder.fuse(*loops) if len(loops) > 1 else loops[0])
 
 
-def _fuse(builder: ScheduleBuilder, loops: list[_Loop]) -> Loop:
+def _fuse(builder: ScheduleBuilder, loops: list[_StageLoop]) -> Loop:
     return builder.fuse(*(loop.handle for loop in loops)) if len(loops) > 1 else loops[0].handle
 
 
-def _extent(loops: list[_Loop]) -> int:
+def _extent(loops: list[_StageLoop]) -> int:
     return math.prod(loop.extent for loop in loops)

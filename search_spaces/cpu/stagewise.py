@@ -12,6 +12,8 @@ from search_spaces.task import Task
 
 
 class StagewiseSpace(SearchSpace):
+    """The search space that inlines cheap stages, and vectorizes each of the others alone."""
+
     name = "stagewise"
 
     def __init__(self, task: Task, target: Target) -> None:

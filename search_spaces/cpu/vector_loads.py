@@ -15,7 +15,7 @@ from search_spaces.linear import Linear
 
 @dataclass(eq=False)
 class _Columns:
-    """Loads that differ only in a constant offset, by that offset."""
+    """A group of strided loads that differ only in a constant offset, keyed by that offset."""
 
     buffer: Buffer
     base: Linear
@@ -72,7 +72,7 @@ def _transpose_squares(sequence: Any) -> Any:
 
 
 def _strided_loads(stores: list[Any]) -> list[_Columns]:
-    """Those that may move to the front: of buffers that are only read, and under no condition."""
+    """Groups the strided loads that may be hoisted: the unconditional ones of read-only buffers."""
     written = {store.buffer for store in stores}
     calls = ir.collect(stores, tvm.ir.Call)
     lets = ir.collect(stores, tirx.Let)

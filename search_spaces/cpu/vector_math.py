@@ -33,7 +33,7 @@ _LOG2_E = 1.4426950408889634
 
 
 def expand_math(func: PrimFunc) -> PrimFunc:
-    """It runs just before loops are vectorized, since TVM would keep `erf` out of vectors."""
+    """Expands the calls. It runs before vectorization, since TVM would keep `erf` scalar."""
 
     def expand(call: Expr) -> Expr:
         formula = _FORMULAS.get(ir.call_name(call) or "")

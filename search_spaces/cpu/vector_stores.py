@@ -35,7 +35,7 @@ def _rewrite_sequence(sequence: Any) -> Any:
 
 
 def _as_rows(stores: list[Any]) -> list[Any]:
-    """The same stores if their order may matter."""
+    """Turns strided stores into contiguous ones, unless their order may matter."""
     buffer, ramps = stores[0].buffer, [store.indices[0] for store in stores]
     stride, bases = stride_of(ramps[0]), [Linear.of(ramp.base) for ramp in ramps]
     written = [

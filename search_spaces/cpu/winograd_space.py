@@ -13,7 +13,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from search_spaces.cpu.contraction_cost import tile_sizes
-from search_spaces.cpu.contraction_nest import vectorize_sums
+from search_spaces.cpu.contraction_nest import vectorize_accumulators
+from search_spaces.cpu.cost_constants import FITTED, CostConstants
 from search_spaces.cpu.dot_products import DotProduct, dot_product_of
 from search_spaces.cpu.hardware import cpu_of
 from search_spaces.cpu.stage_nest import Vectors, schedule_stage
@@ -36,6 +37,8 @@ _MOST_INTEGER_CHANNELS = (2**31 - 1) // (4 * WINDOW**2 * 255**2)
 
 
 class WinogradSpace(SearchSpace):
+    """The search space of a 3x3 convolution that is rewritten with Winograd's algorithm."""
+
     name = "winograd"
     rival = True
     transferable = True
@@ -91,11 +94,11 @@ class WinogradSpace(SearchSpace):
         if self._dot and self._panels(params) % int(params["channel_blocks"]):
             raise Rejected("the blocks of channels are uneven")
 
-    def estimate(self, params: Params) -> float:
-        return sum(self._cycles(params))
+    def estimate(self, params: Params, fit: CostConstants = FITTED) -> float:
+        return sum(self._cycles(params, fit))
 
     def features(self, params: Params) -> Sequence[float]:
-        parts = self._cycles(params)
+        parts = self._cycles(params, FITTED)
         shares = [part / sum(parts) for part in parts]
         sizes = self._steps, self._conv.k.extent, self._tiles(int(params["size"]))
         return [*super().features(params), *shares, *map(math.log2, sizes), bool(self._dot)]
@@ -138,7 +141,7 @@ class WinogradSpace(SearchSpace):
         unrolled, lanes = self._shape_transform(builder, (p, a, b, k), results_half, self._lanes)
 
         builder.compute_at(spill, blocks)
-        tile_unrolled, (spill_lane, lane), depth = self._shape_products(
+        tile_unrolled, (spill_lane, lane), reduction = self._shape_products(
             builder, spill, products, params
         )
 
@@ -162,7 +165,7 @@ class WinogradSpace(SearchSpace):
             builder.unroll(loop)
         for loop in (*lanes, spill_lane, *data_lanes, weight_lane):
             builder.vectorize(loop)
-        vectorize_sums(builder, products, depth, lane, self._dot)
+        vectorize_accumulators(builder, products, reduction, lane, self._dot)
 
     def _exact_dot_product(self) -> DotProduct:
         dot, channels = dot_product_of(self._cpu), self._conv.c.extent
@@ -177,7 +180,7 @@ class WinogradSpace(SearchSpace):
     def _shape_products(
         self, builder: ScheduleBuilder, spill: Block, products: Block, params: Params
     ) -> tuple[list[Loop], list[Loop], Loop]:
-        """Returns the loops to unroll, those to vectorize, and the outermost of the sum."""
+        """Returns the loops to unroll, those to vectorize, and the outermost reduction loop."""
         p, i, j, k = builder.get_loops(spill)[-4:]
         tile, spill_row = builder.split(p, [None, int(params["rows"])])
         panel, spill_vector, spill_lane = builder.split(
@@ -187,16 +190,16 @@ class WinogradSpace(SearchSpace):
         builder.compute_at(products, tile)
         row, _, _, k, c, *_ = builder.get_loops(products)[-6 if self._dot else -5 :]
         vector, lane = builder.split(k, [None, self._lanes])
-        depth, step = builder.split(c, [None, int(params["unroll"])])
-        builder.reorder(depth, step, row, vector, lane)
-        return [spill_row, spill_vector, step, row, vector], [spill_lane, lane], depth
+        reduction, step = builder.split(c, [None, int(params["unroll"])])
+        builder.reorder(reduction, step, row, vector, lane)
+        return [spill_row, spill_vector, step, row, vector], [spill_lane, lane], reduction
 
     def _shape_transform(
         self, builder: ScheduleBuilder, loops: Sequence[Loop], half: Block, lanes: int
     ) -> tuple[list[Loop], list[Loop]]:
-        """for tile, vector: the first half into a local square, then the second half.
+        """Schedules a transform's two matrix products, with the first kept in a local buffer.
 
-        Returns the loops to unroll, which are those that choose a row of the matrix, and the lanes.
+        Returns the loops to unroll, which choose a row of the matrix, and the loops to vectorize.
         """
         tile, down, across, channel = loops
         vector, lane = builder.split(channel, [None, lanes])
@@ -206,8 +209,8 @@ class WinogradSpace(SearchSpace):
         builder.reorder(half_across, half_down)
         return [half_down, across], [half_lane, lane]
 
-    def _cycles(self, params: Params) -> tuple[float, float, float]:
-        """For the products, the transforms, and waiting for memory."""
+    def _cycles(self, params: Params, fit: CostConstants) -> tuple[float, float, float]:
+        """Estimates the cycles of the products, of the transforms, and of waiting for memory."""
         size, vectors = int(params["size"]), int(params["vectors"])
         channels, outputs = self._conv.c.extent, self._conv.k.extent
         square, tiles = (size + WINDOW - 1) ** 2, self._tiles(size)
@@ -215,7 +218,9 @@ class WinogradSpace(SearchSpace):
         channel_blocks = int(params["channel_blocks"])
 
         def step(height: int, width: int) -> float:
-            return max(height * width / 2, 4.4) + (height + width) * 0.03 + 20 / self._steps
+            products = max(height * width / 2, fit.winograd_step_latency)
+            loads = (height + width) * fit.winograd_load
+            return products + loads + fit.winograd_tile_start / self._steps
 
         steps = sum(
             down * across * step(height, width)
@@ -224,10 +229,17 @@ class WinogradSpace(SearchSpace):
         )
         weights = square * self._steps * outputs * 4
         block = square * rows * row_block * (channels + outputs / channel_blocks) * 4
-        cached = weights + block <= self._cpu.l2_bytes
-        memory = weights * row_blocks * (0.01 if cached else 0.04 if weights < 20 << 20 else 0.1)
-        spills = 1 if block <= self._cpu.l2_bytes / 2 and channel_blocks == 1 else 2
-        transforms = tiles * square * (channels + outputs) / self._lanes * (2 + size) * spills
+        if weights + block <= self._cpu.l2_bytes:
+            per_byte = fit.winograd_l2_byte
+        elif weights < fit.winograd_l3_threshold * 2**20:
+            per_byte = fit.winograd_l3_byte
+        else:
+            per_byte = fit.winograd_memory_byte
+        memory = weights * row_blocks * per_byte
+        per_vector = fit.winograd_transform + fit.winograd_transform_per_size * size
+        transforms = tiles * square * (channels + outputs) / self._lanes * per_vector
+        if block > self._cpu.l2_bytes * fit.winograd_block_l2_threshold or channel_blocks > 1:
+            transforms *= fit.winograd_uncached_transform_factor
         blocks, threads = row_blocks * channel_blocks, self.target.threads
         share = min(-(-blocks // threads) * rows * row_block / (tiles * channel_blocks), 1)
         return steps * square * self._steps * share, transforms * share, memory * share
