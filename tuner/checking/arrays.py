@@ -8,13 +8,14 @@ import tvm
 
 from search_spaces.workarounds import view_as
 from tuner.checking.error_bounds import Array, numpy_type
+from tuner.checking.kernel_check import ArrayState
 
 ALIGNMENT = 64
 GUARD_BYTES = 4096
 
 
 class GuardedArray:
-    """`array` and `tensor` are two views of the same memory, which starts as NaN or -1."""
+    """An aligned array between guard zones. It starts as NaN or -1, and `tensor` is TVM's view."""
 
     def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
         size = math.prod(shape) * numpy_type(dtype).itemsize
@@ -30,20 +31,22 @@ class GuardedArray:
         # NumPy cannot export bfloat16, so every array crosses as bytes.
         self._owner = tvm.runtime.from_dlpack(self._bytes)
         self.tensor = view_as(self._owner, shape, dtype)
+        self._original: Array | None = None
 
     @classmethod
     def holding(cls, values: Array) -> "GuardedArray":
         guarded = cls(values.shape, str(values.dtype))
-        guarded.array[...] = values
+        guarded.array[...] = guarded._original = values
         return guarded
 
-    def holds(self, values: Array) -> bool:
-        return bool(np.array_equal(self._bytes, values.reshape(-1).view(np.uint8)))
+    def is_unchanged(self) -> bool:
+        """Whether it still has the bits of the values that it was made to hold."""
+        assert self._original is not None
+        original = np.ascontiguousarray(self._original).reshape(-1).view(np.uint8)
+        return bool(np.array_equal(self._bytes, original))
 
-    def breach(self) -> str | None:
-        """Where a write went outside the array, if one did."""
-        sides = ("before the start", "past the end")
-        for side, guard, pattern in zip(sides, self._guards, self._patterns, strict=True):
-            if guard.tobytes() != pattern:
-                return side
-        return None
+    def breach(self) -> ArrayState:
+        """The sides on which a write went outside the array."""
+        sides = ArrayState.WRITTEN_BEFORE_THE_START, ArrayState.WRITTEN_PAST_THE_END
+        zones = zip(sides, self._guards, self._patterns, strict=True)
+        return ArrayState(sum(side for side, guard, pattern in zones if guard.tobytes() != pattern))

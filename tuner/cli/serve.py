@@ -42,13 +42,13 @@ def serve(
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         try:
             from tuner.measure.remote.registration import Registration
-            from tuner.measure.remote.server import Server
+            from tuner.measure.remote.server import RpcServer
 
             offered = None if here.host in ("0.0.0.0", "::") else here.host
             registration = None
             if tracker_at and key:
                 registration = Registration(tracker_at, key, offered, here.port)
-            server = Server(listener, key or "", registration)
+            server = RpcServer(listener, key or "", registration)
             typer.echo(f"Serving on rpc://{here}")
             server.serve_forever()
         except KeyboardInterrupt:

@@ -13,12 +13,12 @@ import numpy as np
 
 from search_spaces.program import Program
 from tuner.checking.error_bounds import Array, numpy_type
+from tuner.checking.host_arrays import RECHECK_SEED
 from tuner.checking.reference import make_inputs
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting.call_plan import data_of
 from tuner.exporting.job import Job
 from tuner.exporting.program_check import (
-    SEED,
     Built,
     check_tasks,
     checked_run,
@@ -81,7 +81,7 @@ def graph_inputs(graph: Graph) -> dict[Tensor, Array]:
     for number, step in enumerate(graph.steps):
         read = {step.tensors[i].storage: i for i in step.task.inputs}
         if new := [tensor for tensor in graph.inputs if tensor in read and tensor not in inputs]:
-            drawn = make_inputs(step.task, SEED + 1 + number)
+            drawn = make_inputs(step.task, RECHECK_SEED + 1 + number)
             inputs |= {tensor: drawn[read[tensor]].reshape(tensor.shape) for tensor in new}
     for tensor in graph.inputs:
         value = inputs.setdefault(tensor, np.ones(tensor.shape, numpy_type(tensor.dtype)))

@@ -6,23 +6,18 @@ from typing import Any
 
 import tvm
 
-from search_spaces import ir
-from search_spaces.accelerator.target import AcceleratorTarget
-from search_spaces.cpu.target import CpuTarget
-from search_spaces.ir import Buffer, PrimFunc
+from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
 from search_spaces.target import Target
 from search_spaces.task import Task
-from tuner.checking.arrays import GuardedArray
 from tuner.checking.error_bounds import Array
+from tuner.checking.host_arrays import RECHECK_SEED, check_program, run_prepare
 from tuner.checking.reference import expect, make_inputs
 from tuner.errors import ScheduleError
 from tuner.exporting.job import Job
 from tuner.measure.accelerator.library import simulated
 from tuner.runtime.manifest import why_not_runnable
-
-#: Any but the seed of tuning, so that a schedule which was right by luck is tried anew.
-SEED = 0x0E7907
+from tuner.system.faults import Fault
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,26 +28,13 @@ class Built:
     number: int
     program: Program
 
+    def function(self, part: str) -> Any:
+        return self.module[function_name(part, self.number)]
+
     def prepare(self, constants: Sequence[Array]) -> list[Array]:
         if self.program.prepare is None:
             return []
-        return self._call("prepare", constants, [*map(_blank, self.program.prepared)])
-
-    def run(self, inputs: Mapping[int, Array], poison: Mapping[int, Array]) -> dict[int, Array]:
-        program = self.program
-        prepared = self.prepare([inputs[i] for i in program.prepare_inputs])
-        operands = [*(inputs[i] for i in program.kernel_inputs), *prepared]
-        outputs = [GuardedArray.holding(poison[i]) for i in program.outputs]
-        return dict(zip(program.outputs, self._call("kernel", operands, outputs), strict=True))
-
-    def _call(self, part: str, inputs: Sequence[Array], outputs: list[GuardedArray]) -> list[Array]:
-        arrays = [*map(GuardedArray.holding, inputs), *outputs]
-        self.module[function_name(part, self.number)](*(array.tensor for array in arrays))
-        if side := next(filter(None, (array.breach() for array in arrays)), None):
-            raise ScheduleError(f"{part} {self.number} wrote {side} of an array")
-        if not all(array.holds(given.copy()) for array, given in zip(arrays, inputs, strict=False)):
-            raise ScheduleError(f"{part} {self.number} changed one of its inputs")
-        return [output.array for output in outputs]
+        return run_prepare(self.program, self.function("prepare"), constants)
 
 
 def function_name(part: str, number: int) -> str:
@@ -69,7 +51,7 @@ def functions_of(programs: Sequence[Program]) -> dict[str, PrimFunc]:
 
 
 def why_not_run(target: Target) -> str | None:
-    if not isinstance(target, CpuTarget):
+    if target.cpu is None:
         return None  # its simulator runs anywhere
     return why_not_runnable(target.cpu.architecture, target.cpu.required_flags)
 
@@ -80,11 +62,11 @@ def check_programs(job: Job, programs: Sequence[Program], *, pipeline: str | Non
     `pipeline` names one of TVM's. It builds a CPU's programs, as the reader of the file will.
     """
     functions = functions_of(programs)
-    if pipeline and isinstance(job.target, CpuTarget):
+    if pipeline and job.target.cpu is not None:
         named = {name: func.with_attr("global_symbol", name) for name, func in functions.items()}
         module = tvm.tirx.build(tvm.IRModule(named), job.target.tvm_target, pipeline=pipeline)
-    elif isinstance(job.target, AcceleratorTarget):
-        module = simulated(job.target.description, functions)
+    elif job.target.accelerator is not None:
+        module = simulated(job.target.accelerator, functions)
     else:
         module = job.target.build(functions)
     if why_not_run(job.target) is None:
@@ -93,7 +75,7 @@ def check_programs(job: Job, programs: Sequence[Program], *, pipeline: str | Non
 
 def check_tasks(job: Job, module: Any, programs: Sequence[Program]) -> None:
     for number, (distinct, program) in enumerate(zip(job.workload.tasks, programs, strict=True)):
-        inputs = make_inputs(distinct.task, SEED)
+        inputs = make_inputs(distinct.task, RECHECK_SEED)
         checked_run(job, Built(module, number, program), distinct.task, inputs)
 
 
@@ -101,13 +83,9 @@ def checked_run(
     job: Job, built: Built, task: Task, inputs: Mapping[int, Array]
 ) -> dict[int, Array]:
     """The outputs, by their positions. Raises ScheduleError if they are not the reference's."""
-    expected = expect(task, inputs)
-    outputs = built.run(inputs, expected.poison)
     factor = job.candidates[built.number].variant.error_factor
-    if mismatch := expected.mismatch(outputs, error_factor=factor):
-        raise ScheduleError(f"in {job.workload.tasks[built.number].record.label}, {mismatch}")
-    return outputs
-
-
-def _blank(buffer: Buffer) -> GuardedArray:
-    return GuardedArray(ir.shape_of(buffer), ir.dtype_of(buffer))
+    try:
+        return check_program(built.program, built.function, inputs, expect(task, inputs), factor)
+    except Fault as fault:
+        label = job.workload.tasks[built.number].record.label
+        raise ScheduleError(f"in {label}, {fault}") from None

@@ -12,9 +12,9 @@ from search_spaces.cpu.hardware import host_cpu
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
 from search_spaces.task import Task
+from tuner.checking.host_arrays import RECHECK_SEED, check_program
 from tuner.checking.reference import count_operations, expect, make_inputs, require_memory
 from tuner.errors import ScheduleError
-from tuner.exporting.program_check import SEED, Built, function_name
 from tuner.lint.recording import Recording, record_file
 from tuner.system.limits import Limits
 
@@ -34,7 +34,7 @@ def seconds_to_check(path: Path, member: str | None) -> float:
 
 
 def check_file(path: Path, member: str | None) -> list[str]:
-    """Raises ScheduleError for a wrong result. Returns what had to be stood in for."""
+    """Raises Fault for a wrong result. Returns what had to be stood in for."""
     caveats = []
     for recording in record_file(path, member):
         if recording.failure:
@@ -84,17 +84,11 @@ def _compare(task: Task, func: PrimFunc) -> None:
     if _calls_out(func):
         raise ScheduleError("the module calls an external function, which cannot be run here")
     require_memory(task)
-    symbol = function_name("kernel", 0)
     ordered = [func.params[i] for i in (*task.inputs, *task.outputs)]
     kernel = tirx.PrimFunc(ordered, func.body, func.ret_type, func.attrs)
     module = tvm.tirx.build(
-        tvm.IRModule({symbol: kernel.with_attr("global_symbol", symbol)}),
+        tvm.IRModule({"kernel": kernel.with_attr("global_symbol", "kernel")}),
         tvm.target.Target(host_cpu().tvm_options),
     )
-    inputs = make_inputs(task, SEED)
-    expected = expect(task, inputs)
-    outputs = Built(module, 0, Program(kernel, task.inputs, task.outputs)).run(
-        inputs, expected.poison
-    )
-    if mismatch := expected.mismatch(outputs):
-        raise ScheduleError(mismatch)
+    inputs, program = make_inputs(task, RECHECK_SEED), Program(kernel, task.inputs, task.outputs)
+    check_program(program, lambda name: module[name], inputs, expect(task, inputs))

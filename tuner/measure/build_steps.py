@@ -9,7 +9,6 @@ from pathlib import Path
 
 import tvm_ffi
 
-from search_spaces import ir
 from search_spaces.candidate import Candidate
 from search_spaces.errors import NotApplicable, Rejected, ReplayError, tvm_reason
 from search_spaces.ir import PrimFunc
@@ -17,8 +16,9 @@ from search_spaces.program import Program
 from search_spaces.space import SearchSpace, realize
 from search_spaces.target import Target
 from search_spaces.task import Task
+from tuner.checking.kernel_check import Signature
 from tuner.errors import TunerError
-from tuner.measure.device import Artifact, Compiler, Job, Signature
+from tuner.measure.device import Artifact, Compiler, MeasureJob
 from tuner.schedules.outcomes import Point
 from tuner.schedules.spaces import SpaceChoice
 from tuner.system.exceptions import as_fault
@@ -37,17 +37,16 @@ class Scheduled:
     error_factor: float
 
 
-def schedule(job: Job, what: Point | Candidate, files: Sequence[Path]) -> Scheduled:
+def schedule(job: MeasureJob, what: Point | Candidate, files: Sequence[Path]) -> Scheduled:
     """`files` are the user's, which may register an intrinsic that a stored trace names."""
     try:
         if isinstance(what, Point):
             candidate, program = realize(_space(job, what.space), what.params)
         else:
             candidate, program = what, _replay(job, what, files)
-        prepared = tuple((ir.shape_of(each), ir.dtype_of(each)) for each in program.prepared)
         return Scheduled(
             candidate,
-            Signature(program.kernel_inputs, program.outputs, program.prepare_inputs, prepared),
+            Signature.of(program),
             _packed(program.kernel),
             None if program.prepare is None else _packed(program.prepare),
             candidate.variant.error_factor,
@@ -68,16 +67,16 @@ def compile_function(compiler: Compiler, target: Target, name: str, func: Artifa
 
 
 @functools.lru_cache(4)
-def task_of(job: Job) -> Task:
+def task_of(job: MeasureJob) -> Task:
     return pickle.loads(job.task)
 
 
 @functools.lru_cache(4)
-def _space(job: Job, choice: SpaceChoice) -> SearchSpace:
+def _space(job: MeasureJob, choice: SpaceChoice) -> SearchSpace:
     return choice.open(task_of(job), job.target)
 
 
-def _replay(job: Job, candidate: Candidate, files: Sequence[Path]) -> Program:
+def _replay(job: MeasureJob, candidate: Candidate, files: Sequence[Path]) -> Program:
     for file in files:
         try:
             return candidate.program(task_of(job), job.target)

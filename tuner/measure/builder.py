@@ -3,19 +3,22 @@
 import contextlib
 import queue
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from cachetools import LRUCache, cachedmethod
+
 from search_spaces.candidate import Candidate
 from tuner.measure import build_steps
-from tuner.measure.device import Artifact, Compiler, Executable, Job
+from tuner.measure.device import Artifact, Compiler, Executable, MeasureJob
 from tuner.schedules.outcomes import Point
+from tuner.system.caches import sized_cache
 from tuner.system.faults import Fault
 from tuner.system.limits import Limits, Stop
 from tuner.system.machine import available_cores
-from tuner.system.recent import Recent
 from tuner.system.workers import Worker
 
 T = TypeVar("T")
@@ -24,7 +27,7 @@ MAX_BUILD_WORKERS = 16
 
 
 class Pool(Protocol):
-    """Where builds run. `size` threads call it at once."""
+    """A set of workers on which builds run. `size` threads call it at once."""
 
     @property
     def size(self) -> int: ...
@@ -40,6 +43,8 @@ class Pool(Protocol):
 
 
 class LocalPool:
+    """A pool of workers on this machine."""
+
     def __init__(self, size: int) -> None:
         self.size, self.here = size, self
         self._workers = [Worker() for _ in range(size)]
@@ -65,25 +70,30 @@ def local_pool() -> LocalPool:
 
 
 @dataclass(frozen=True)
-class Built:
-    """What failed to schedule has no candidate."""
+class BuildResult:
+    """An executable, or the fault that prevented it. What failed to schedule has no candidate."""
 
     candidate: Candidate | None
     result: Executable | Fault
 
 
-class Builder:
+class CandidateBuilder:
+    """The builder of points and candidates, which compiles equal functions once."""
+
     def __init__(self, pool: Pool, compiler: Compiler, limits: Limits) -> None:
         self._pool, self._compiler, self._limits = pool, compiler, limits
-        self._artifacts: Recent[tuple[str, int], Artifact] = Recent(
-            CACHE_BYTES, lambda artifact: len(artifact.code)
+        self._artifacts: LRUCache[tuple[str, int], Artifact] = sized_cache(CACHE_BYTES, _code_bytes)
+        self._kept: LRUCache[tuple[str, str], Executable] = sized_cache(
+            CACHE_BYTES, lambda each: _code_bytes(each.kernel) + _code_bytes(each.prepare)
         )
-        self._leaders: Recent[tuple[str, str], Executable] = Recent(CACHE_BYTES, _bytes)
+        self._lock = threading.Lock()
 
-    def build(self, job: Job, what: Point | Candidate, stop: Stop) -> Built:
+    def build(self, job: MeasureJob, what: Point | Candidate, stop: Stop) -> BuildResult:
         candidate = what if isinstance(what, Candidate) else None
-        if candidate and (kept := self._leaders.get((job.key, repr(candidate)))):
-            return Built(candidate, kept)
+        with self._lock:
+            kept = self._kept.get((job.key, repr(candidate))) if candidate else None
+        if kept:
+            return BuildResult(candidate, kept)
         try:
             with step("scheduling"):
                 files = _user_files() if candidate else []
@@ -97,19 +107,24 @@ class Builder:
                 kernel = self._compile(job, "kernel", plan.kernel, stop)
                 prepare = plan.prepare and self._compile(job, "prepare", plan.prepare, stop)
         except Fault as fault:
-            return Built(candidate, fault)
-        return Built(candidate, Executable(plan.signature, kernel, prepare, plan.error_factor))
+            return BuildResult(candidate, fault)
+        return BuildResult(
+            candidate, Executable(plan.signature, kernel, prepare, plan.error_factor)
+        )
 
-    def keep(self, job: Job, candidate: Candidate, executable: Executable) -> None:
-        """Holds on to a leader's build, since it will be compared."""
-        self._leaders.put((job.key, repr(candidate)), executable)
+    def keep(self, job: MeasureJob, candidate: Candidate, executable: Executable) -> None:
+        """Holds on to the build of one of the best candidates, since it will be compared."""
+        with self._lock:
+            self._kept[job.key, repr(candidate)] = executable
 
-    def _compile(self, job: Job, name: str, func: Artifact, stop: Stop) -> Artifact:
-        if known := self._artifacts.get((name, func.key)):
-            return known
+    @cachedmethod(
+        lambda self: self._artifacts,
+        key=lambda _, job, name, func, stop: (name, func.key),
+        lock=lambda self: self._lock,
+    )
+    def _compile(self, job: MeasureJob, name: str, func: Artifact, stop: Stop) -> Artifact:
         arguments = self._compiler, job.target, name, func
-        built = self._pool.call(self._limits.build, stop, build_steps.compile_function, *arguments)
-        return self._artifacts.put((name, func.key), built)
+        return self._pool.call(self._limits.build, stop, build_steps.compile_function, *arguments)
 
 
 @contextlib.contextmanager
@@ -127,5 +142,5 @@ def _user_files() -> list[Path]:
     return [Path(str(each.__file__)) for name, each in modules if name.startswith("_tuner_file_")]
 
 
-def _bytes(executable: Executable) -> int:
-    return sum(len(each.code) for each in (executable.kernel, executable.prepare) if each)
+def _code_bytes(artifact: Artifact | None) -> int:
+    return len(artifact.code) if artifact else 0

@@ -22,7 +22,7 @@ def compare_all(
     while left := [each for each in dict.fromkeys(executables) if each not in results]:
         for each, result in attempt(left).items():
             if isinstance(result, Fault) and result.status == "crash" and each not in crashed:
-                crashed.add(each)  # it has a second chance, as in a trial
+                crashed.add(each)  # it is tried once more, as in a trial
             else:
                 results[each] = result
     return [results[each] for each in executables]

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, TypeAlias
 
 from db.records import Unit
-from search_spaces.cpu.target import CpuTarget
 from search_spaces.ir import PrimFunc
 from search_spaces.target import Target
+from tuner.checking.kernel_check import Signature
 from tuner.system.faults import Fault
 from tuner.system.limits import Stop
 
@@ -17,7 +17,7 @@ Timings: TypeAlias = tuple[float, ...]
 
 
 @dataclass(frozen=True)
-class Job:
+class MeasureJob:
     """A task as it is sent to other processes. `key` names the pickled `task` and the target."""
 
     key: str
@@ -25,16 +25,6 @@ class Job:
     target: Target = field(compare=False)
     seed: int
     operations: int
-
-
-@dataclass(frozen=True)
-class Signature:
-    """Which arrays the functions take, as in `Program`. `prepared` has shapes and dtypes."""
-
-    kernel_inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    prepare_inputs: tuple[int, ...]
-    prepared: tuple[tuple[tuple[int, ...], str], ...]
 
 
 @dataclass(frozen=True)
@@ -47,17 +37,25 @@ class Artifact:
 
 @dataclass(frozen=True)
 class Executable:
+    """A candidate's compiled functions, with what is needed to call and check them."""
+
     signature: Signature
     kernel: Artifact
     prepare: Artifact | None
     error_factor: float
 
+    @property
+    def prepare_key(self) -> tuple[Artifact | None, tuple[int, ...]]:
+        """Executables of one task with equal keys can share their prepared buffers."""
+        return self.prepare, self.signature.prepare_inputs
+
 
 class Device(Protocol):
-    """Methods are called from several threads, but `run` and `compare` by one at a time.
+    """Something that runs kernels: a CPU, an accelerator or a simulator, here or behind RPC.
 
-    Each raises Abandoned soon after `stop` says so, Reconnecting if the device went away but may
-    come back, and DeviceLost if it will not.
+    Methods are called from several threads, but `run` and `compare` by one at a time. Each raises
+    Abandoned soon after `stop` says so, Reconnecting if the device went away but may come back,
+    and DeviceLost if it will not.
     """
 
     @property
@@ -77,28 +75,26 @@ class Device(Protocol):
     @property
     def compiler(self) -> Compiler: ...
 
+    def own_target(self, asked: Target, *, is_host: bool) -> Target:
+        """The target with the device's own caches and, if `is_host`, its own CPU."""
+
     def require_runnable(self, target: Target) -> None:
         """Raises InputError if the target's code cannot run here."""
 
-    def preload(self, job: Job, executable: Executable | None, stop: Stop) -> None:
+    def preload(self, job: MeasureJob, executable: Executable | None, stop: Stop) -> None:
         """Untimed work that may be done while others build. Any fault is left for `run`.
 
         Without an executable, it returns when the device is ready for the job.
         """
 
-    def run(self, job: Job, executable: Executable, best: float | None, stop: Stop) -> Timings:
+    def run(
+        self, job: MeasureJob, executable: Executable, best: float | None, stop: Stop
+    ) -> Timings:
         """Checks the result and times the kernel, briefly if far above `best`. Raises Fault."""
 
     def compare(
-        self, job: Job, executables: Sequence[Executable], seconds: float, stop: Stop
+        self, job: MeasureJob, executables: Sequence[Executable], seconds: float, stop: Stop
     ) -> list[Timings | Fault]:
         """Checks each, then times them in interleaved rounds."""
 
     def close(self) -> None: ...
-
-
-@runtime_checkable
-class OtherMachine(Protocol):
-    """A device whose CPU and caches need not be this machine's."""
-
-    def own_target(self, asked: CpuTarget, *, is_host: bool) -> CpuTarget: ...

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
-from tuner.measure.device import Device, Job
+from tuner.measure.device import Device, MeasureJob
 from tuner.system.faults import DeviceLost, Reconnecting
 from tuner.system.limits import Stop
 
 
-class Roster:
-    """A device gets work only once it is ready, so none is held up by one that is away."""
+class DevicePool:
+    """The devices of a batch. Each gets work once it is ready, so one that is away delays none."""
 
-    def __init__(self, devices: Sequence[Device], threads: Executor, job: Job, stop: Stop) -> None:
+    def __init__(
+        self, devices: Sequence[Device], threads: Executor, job: MeasureJob, stop: Stop
+    ) -> None:
         self.idle: list[Device] = []
         self.preparing: dict[Future[Any], Device] = {}
         self._threads, self._job, self._stop = threads, job, stop

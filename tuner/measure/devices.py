@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 
 from db.location import hide_passwords
-from search_spaces.cpu.target import CpuTarget
 from search_spaces.target import Target
 from tuner.errors import InputError
 from tuner.measure.device import Device
 from tuner.measure.local.device import LocalDevice
-from tuner.measure.options import DeviceOptions
-
-_REMOTE = ("rpc://", "tracker://")
+from tuner.measure.options import DeviceOptions, is_remote
 
 
 def open_devices(texts: Sequence[str], target: Target, options: DeviceOptions) -> list[Device]:
@@ -18,13 +15,13 @@ def open_devices(texts: Sequence[str], target: Target, options: DeviceOptions) -
     texts = list(dict.fromkeys(text.strip() for text in texts))
     if options.name is not None and not options.name.strip():
         raise InputError("--device-name is empty; give a name such as lab-pi5")
-    if not isinstance(target, CpuTarget):
+    if target.accelerator is not None:
         from tuner.measure.accelerator.devices import open_accelerator_devices
 
-        return open_accelerator_devices(texts, target, options)
+        return open_accelerator_devices(texts, target.key, target.accelerator, options)
     if options.driver is not None:
         raise InputError("--driver is for an accelerator; give its description with --target")
-    remote = [text for text in texts if text.lower().startswith(_REMOTE)]
+    remote = [text for text in texts if is_remote(text)]
     for text in texts:
         if text not in remote and text.lower() != "local":
             raise InputError(
@@ -32,14 +29,12 @@ def open_devices(texts: Sequence[str], target: Target, options: DeviceOptions) -
                 "give local, rpc://HOST:PORT or tracker://HOST:PORT/KEY"
             )
     if not remote:
-        local = LocalDevice(options.limits)
-        local.name = options.name or local.name
-        return [local]
+        return [LocalDevice(options.limits, options.name)]
     if len(remote) < len(texts):
         raise InputError("--device local cannot measure beside remote devices; leave one kind out")
-    from tuner.measure.remote.devices import open_remote_devices
+    from tuner.measure.remote.devices import open_remote_cpus
 
-    return open_remote_devices(remote, options)
+    return open_remote_cpus(remote, options)
 
 
 def device_name(text: str | None, target: Target) -> str:

@@ -4,34 +4,33 @@ import contextlib
 import hashlib
 import pickle
 import statistics
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
+from cachetools import LRUCache, cachedmethod
+
 from db.records import Unit
 from search_spaces.candidate import Candidate
-from search_spaces.cpu.target import CpuTarget
 from search_spaces.target import Target
 from search_spaces.task import Task
 from tuner.checking.reference import count_operations
 from tuner.errors import InputError
-from tuner.measure import build_steps
-from tuner.measure.builder import Builder, Built, Pool, local_pool
-from tuner.measure.device import Device, Executable, Job, OtherMachine, Timings
-from tuner.measure.device_pool import Roster
+from tuner.measure.builder import BuildResult, CandidateBuilder, Pool, local_pool
+from tuner.measure.device import Device, Executable, MeasureJob, Timings
+from tuner.measure.device_pool import DevicePool
 from tuner.measure.devices import open_devices
-from tuner.measure.local import runner
 from tuner.measure.options import DeviceOptions
 from tuner.schedules.outcomes import Outcome, Point
 from tuner.schedules.targets import open_target
 from tuner.system.faults import Abandoned, Fault
 from tuner.system.limits import Limits, Stop
-from tuner.system.recent import Recent
 from tuner.system.workers import prewarm
 
 REMEMBERED_RESULTS = 4096
 #: A candidate within this factor of the best may be compared later, so its build is kept.
-LEADER_MARGIN = 1.25
+TOP_MARGIN = 1.25
 
 
 def open_measurer(
@@ -58,12 +57,12 @@ def open_measurer(
         resolved = asked
         if isinstance(target, str | None):
             resolved = open_target(target, threads or opened[0].cores)
-            if isinstance(opened[0], OtherMachine) and isinstance(resolved, CpuTarget):
-                is_host = (target or "host").strip().lower() == "host"
-                resolved = opened[0].own_target(resolved, is_host=is_host)
+            is_host = (target or "host").strip().lower() == "host"
+            resolved = opened[0].own_target(resolved, is_host=is_host)
         for device in opened:
             device.require_runnable(resolved)
-        prewarm(build_steps.__name__, runner.__name__, open_target.__module__)
+        # A device's module imports all that its workers run, and the steps of building.
+        prewarm(type(opened[0]).__module__, open_target.__module__)
         pool = _open_pool(cluster, options.limits)
         on_error.pop_all()
     return Measurer(resolved, opened, pool, seed, options.limits)
@@ -78,7 +77,7 @@ def _open_pool(cluster: str | None, limits: Limits) -> Pool:
 
 
 class Measurer:
-    """Owns its devices, which must be alike, and its pool. One call at a time."""
+    """The owner of a pool of builders and of like devices. It serves one call at a time."""
 
     def __init__(
         self, target: Target, devices: Sequence[Device], pool: Pool, seed: int, limits: Limits
@@ -89,9 +88,10 @@ class Measurer:
         #: How many points a batch needs to keep every worker and device busy.
         self.width = max(4, 2 * pool.size, 2 * len(devices))
         self._devices, self._pool, self._seed = list(devices), pool, seed
-        self._builder = Builder(pool, devices[0].compiler, limits)
-        self._jobs: Recent[Task, Job] = Recent(256)
-        self._results: Recent[tuple[str, int], Timings | Fault] = Recent(REMEMBERED_RESULTS)
+        self._builder = CandidateBuilder(pool, devices[0].compiler, limits)
+        self._jobs: LRUCache[Any, MeasureJob] = LRUCache(256)
+        self._results: LRUCache[tuple[str, int], Timings | Fault] = LRUCache(REMEMBERED_RESULTS)
+        self._results_lock = threading.Lock()
         self._session = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -126,26 +126,26 @@ class Measurer:
             building = {
                 builders.submit(self._build, job, each, stop): i for i, each in enumerate(what)
             }
-            roster = Roster(self._devices, runners, job, stop)
+            devices = DevicePool(self._devices, runners, job, stop)
             # Identical programs wait under one key, and share one run.
             waiting: dict[Executable, list[tuple[int, Candidate]]] = {}
             running: dict[Future[Any], tuple[Device, Executable]] = {}
             while building or waiting:
-                for device in [d for d in roster.idle if not (d.shares_cores and building)]:
+                for device in [d for d in devices.idle if not (d.shares_cores and building)]:
                     taken = [each for _, each in running.values()]
                     if chosen := next((each for each in waiting if each not in taken), None):
                         stop.check()
-                        roster.idle.remove(device)
+                        devices.idle.remove(device)
                         running[runners.submit(_run, device, job, chosen, best, stop)] = (
                             device,
                             chosen,
                         )
-                pending = [*building, *running, *roster.preparing]
+                pending = [*building, *running, *devices.preparing]
                 done = wait(pending, return_when=FIRST_COMPLETED).done
                 # What was finished in time is reported before what was abandoned ends the loop.
                 for future in sorted(done, key=lambda each: each.exception() is not None):
-                    if future in roster.preparing:
-                        roster.prepared(future)
+                    if future in devices.preparing:
+                        devices.prepared(future)
                         continue
                     if future in building:
                         index, built = building.pop(future), future.result()
@@ -155,14 +155,15 @@ class Measurer:
                             waiting.setdefault(built.result, []).append((index, built.candidate))
                         continue
                     device, executable = running.pop(future)
-                    if not roster.take_back(device, future):
+                    if not devices.take_back(device, future):
                         continue
-                    result = self._results.put((job.key, hash(executable)), future.result())
+                    result = future.result()
+                    self._remember(job, executable, result)
                     sharers = waiting.pop(executable)
                     if not isinstance(result, Fault):
                         cost = statistics.median(result)
                         best = cost if best is None else min(best, cost)
-                        if cost <= LEADER_MARGIN * best:
+                        if cost <= TOP_MARGIN * best:
                             self._builder.keep(job, sharers[0][1], executable)
                     for index, candidate in sharers:
                         yield _outcome(index, candidate, result)
@@ -181,23 +182,28 @@ class Measurer:
             result = built.result if isinstance(built.result, Fault) else next(found)
             if isinstance(built.result, Executable):
                 self._builder.keep(job, candidate, built.result)
-                self._results.put((job.key, hash(built.result)), result)
+                self._remember(job, built.result, result)
             outcomes.append(_outcome(index, candidate, result))
         return outcomes
 
     def _compare(
-        self, job: Job, executables: list[Executable], seconds: float, runners: Executor, stop: Stop
+        self,
+        job: MeasureJob,
+        executables: list[Executable],
+        seconds: float,
+        runners: Executor,
+        stop: Stop,
     ) -> list[Timings | Fault]:
         """On whichever device is ready first."""
         if not executables:
             return []
-        roster = Roster(self._devices, runners, job, stop)
+        devices = DevicePool(self._devices, runners, job, stop)
         while True:
-            while not roster.idle:
-                roster.prepared(wait(roster.preparing, return_when=FIRST_COMPLETED).done.pop())
-            device = roster.idle.pop()
+            while not devices.idle:
+                devices.prepared(wait(devices.preparing, return_when=FIRST_COMPLETED).done.pop())
+            device = devices.idle.pop()
             work = runners.submit(device.compare, job, executables, seconds, stop)
-            if roster.take_back(device, work):
+            if devices.take_back(device, work):
                 return work.result()
 
     @contextlib.contextmanager
@@ -214,7 +220,7 @@ class Measurer:
             session.callback(stop.set)
             yield builders, runners, stop
 
-    def _build(self, job: Job, what: Point | Candidate, stop: Stop) -> Built:
+    def _build(self, job: MeasureJob, what: Point | Candidate, stop: Stop) -> BuildResult:
         built = self._builder.build(job, what, stop)
         if isinstance(built.result, Executable) and not self._known(job, built):
             for device in self._devices:
@@ -222,23 +228,26 @@ class Measurer:
                     device.preload(job, built.result, stop)
         return built
 
-    def _known(self, job: Job, built: Built) -> Timings | Fault | None:
+    def _known(self, job: MeasureJob, built: BuildResult) -> Timings | Fault | None:
         if isinstance(built.result, Fault):
             return built.result
-        return self._results.get((job.key, hash(built.result)))
+        with self._results_lock:
+            return self._results.get((job.key, hash(built.result)))
 
-    def _job(self, task: Task) -> Job:
-        if known := self._jobs.get(task):
-            return known
+    def _remember(self, job: MeasureJob, executable: Executable, result: Timings | Fault) -> None:
+        with self._results_lock:
+            self._results[job.key, hash(executable)] = result
+
+    @cachedmethod(lambda self: self._jobs)
+    def _job(self, task: Task) -> MeasureJob:
         pickled = pickle.dumps(task)
         scope = f"{self.target.key} {self.target.threads}".encode()
         key = hashlib.sha256(scope + pickled).hexdigest()
-        job = Job(key, pickled, self.target, self._seed, count_operations(task))
-        return self._jobs.put(task, job)
+        return MeasureJob(key, pickled, self.target, self._seed, count_operations(task))
 
 
 def _run(
-    device: Device, job: Job, executable: Executable, best: float | None, stop: Stop
+    device: Device, job: MeasureJob, executable: Executable, best: float | None, stop: Stop
 ) -> Timings | Fault:
     try:
         return device.run(job, executable, best, stop)

@@ -1,21 +1,37 @@
 """A task's random inputs with their right result, which every candidate is checked on."""
 
+import functools
+
+from cachetools import cached
+
+from tuner.checking.host_arrays import HostArrays
 from tuner.checking.reference import expect, make_inputs
 from tuner.measure.build_steps import task_of
-from tuner.measure.device import Job
+from tuner.measure.device import MeasureJob
+from tuner.system.caches import sized_cache
 
-#: How much a worker keeps of the tasks that it has seen.
-KEPT_TASK_BYTES = 128 * 2**20
+#: How much a worker or a remote session keeps of its tasks, and of what `prepare` has made.
+KEPT_TASK_BYTES, KEPT_PREPARED_BYTES = 128 * 2**20, 64 * 2**20
 
 
-class WorkedExample:
-    """Arrays go by their positions among the task's parameters. `names` are for messages."""
+class ReferenceData:
+    """A task's inputs and expected outputs, by their positions. `names` are for messages."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: MeasureJob) -> None:
         task = task_of(job)
         self.inputs = make_inputs(task, job.seed)
         self.expected = expect(task, self.inputs)
         self.before_the_call = {**self.inputs, **self.expected.poison}
         self.names = {i: f"argument {task.original.params[i].name}" for i in self.before_the_call}
+        #: With the copy of each array that a kernel gets.
         self.bytes = 2**20 + sum(2 * each.nbytes for each in self.before_the_call.values())
         self.bytes += sum(16 * each.size for each in self.expected.poison.values())
+
+    @functools.cached_property
+    def host_arrays(self) -> HostArrays:
+        return HostArrays(self.inputs, self.expected, self.names)
+
+
+@cached(sized_cache(KEPT_TASK_BYTES, lambda data: data.bytes))
+def reference_data(job: MeasureJob) -> ReferenceData:
+    return ReferenceData(job)

@@ -5,14 +5,25 @@ import statistics
 import time
 from collections.abc import Callable
 
+from tuner.checking.kernel_check import CheckedKernel
 from tuner.measure.device import Timings
 
 SAMPLE_SECONDS = 0.002
-CONTENDER_SECONDS = 0.025
+#: How long a kernel is timed that is near the best.
+NEAR_BEST_SECONDS = 0.025
 #: Cold caches and first page faults are small beside a call this long.
 LONG_CALL_SECONDS = 0.05
 #: `sample(n)` is the mean seconds of n calls.
 Sample = Callable[[int], float]
+
+
+def time_checked(kernel: CheckedKernel, best: float | None) -> Timings:
+    """Raises Fault if a kernel that may be the best is wrong after the calls that timed it."""
+    timings = time_candidate(kernel.sample, kernel.first_cost, best)
+    if len(timings) > 1:
+        # A race, or scratch memory that is read before it is written, may spare the first call.
+        kernel.recheck()
+    return timings
 
 
 def time_candidate(sample: Sample, first: float, best: float | None) -> Timings:
@@ -25,7 +36,7 @@ def time_candidate(sample: Sample, first: float, best: float | None) -> Timings:
         return (warm,)
     timings = [warm] if warm > SAMPLE_SECONDS else []
     latest, spent = warm, sum(timings)
-    while len(timings) < 3 or (spent < CONTENDER_SECONDS and min(timings) < 1.5 * best):
+    while len(timings) < 3 or (spent < NEAR_BEST_SECONDS and min(timings) < 1.5 * best):
         calls = calls_in(SAMPLE_SECONDS, latest)
         latest = sample(calls)
         timings.append(latest)
@@ -35,8 +46,9 @@ def time_candidate(sample: Sample, first: float, best: float | None) -> Timings:
     return tuple(timings)
 
 
-def time_round(sample: Sample, first: float, seconds: float) -> float:
+def time_round(kernel: CheckedKernel, seconds: float) -> float:
     """One figure from about `seconds` of calls."""
+    sample, first = kernel.sample, kernel.first_cost
     # The previous kernel has taken the caches.
     latest = sample(1) if first < LONG_CALL_SECONDS else first
     samples: list[float] = []

@@ -37,9 +37,9 @@ def cpu_target(target: Any = None, threads: int | None = None) -> CpuTarget:
         threads = threads or (cores if isinstance(cores, int) and cores > 0 else None)
         target = json.dumps({key: target[key] for key in _CPU_KEYS if key in target})
     found = _opened(target, threads or available_cores())
-    if not isinstance(found, CpuTarget):
+    if found.cpu is None:
         raise InputError(f"{target} is an accelerator; use tuner.relax.Offload for it")
-    return found
+    return CpuTarget(found.cpu, found.threads)
 
 
 def stored_device(device: str | None, target: Target) -> str:

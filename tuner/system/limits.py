@@ -36,6 +36,10 @@ class Limits:
         untuned = 2 * self.least_run + operations / self.operations_per_second
         return untuned if best is None else self.least_run + 20 * best
 
+    def timing(self, first: float) -> float:
+        """For one step of timing a kernel whose checked call took `first` seconds."""
+        return self.least_run + 10 * first
+
     def reference(self, operations: int) -> float:
         return self.build + 10 * self.run(operations, None)
 

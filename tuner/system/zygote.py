@@ -145,7 +145,8 @@ def _work(channel: Connection, log: int, scratch: Path) -> NoReturn:
         tempfile.tempdir = str(folder)
         channel.send(os.getpid())
         while True:
-            message, raises = channel.recv_bytes(), ()
+            message = channel.recv_bytes()
+            raises: tuple[type[Exception], ...] = ()
             try:
                 function, arguments, raises = pickle.loads(message)
                 reply = pickle.dumps((True, function(*arguments)))

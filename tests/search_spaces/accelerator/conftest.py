@@ -7,6 +7,7 @@ from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.reading import presets
 from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.space import realize
+from tuner.checking.host_arrays import check_program
 from tuner.checking.reference import expect, make_inputs
 from tuner.exporting.program_check import Built, functions_of
 from tuner.measure.accelerator.library import Library
@@ -50,8 +51,7 @@ class Machine:
         }
         inputs = inputs or make_inputs(space.task, 7)
         expected = expect(space.task, inputs)
-        outputs = Built(module, 0, program).run(inputs, expected.poison)
-        assert expected.mismatch(outputs) is None, params
+        outputs = check_program(program, Built(module, 0, program).function, inputs, expected)
         return cycles[-1], list(outputs.values())
 
 

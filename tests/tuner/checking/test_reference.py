@@ -228,4 +228,4 @@ def test_guarded_arrays_are_aligned_views(shape, dtype):
     guarded = GuardedArray(shape, dtype)
     assert guarded.array.ctypes.data % 64 == 0
     assert (ir.shape_of(guarded.tensor), str(guarded.tensor.dtype)) == (shape, dtype)
-    assert guarded.breach() is None
+    assert not guarded.breach()

@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,15 @@ def own_locks(tmp_path, monkeypatch):
     for name in ("GATE", "CORES"):
         (tmp_path / name).touch()
         monkeypatch.setattr(machine_lock, name, str(tmp_path / name))
+
+
+@pytest.fixture
+def skip_time(monkeypatch):
+    """Moves the monotonic clock on by some seconds, without waiting for them."""
+    skipped, monotonic = [], time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + sum(skipped))
+    monkeypatch.setattr(machine_lock, "PATIENCE_SECONDS", float("inf"))
+    return skipped.append
 
 
 @pytest.fixture(scope="session")

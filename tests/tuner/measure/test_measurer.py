@@ -1,7 +1,8 @@
+import contextlib
 import os
 import signal
-import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from search_spaces.candidate import Candidate
 from search_spaces.task import Task
 from search_spaces.variants import DIRECT
 from tuner.errors import InputError
+from tuner.measure import runner
 from tuner.measure.builder import LocalPool
 from tuner.measure.devices import device_name
 from tuner.measure.local.device import LocalDevice
@@ -239,21 +241,26 @@ def test_old_workers_are_replaced_and_none_outlives_the_measurer(task, tiled, mo
     assert worker_processes() == []
 
 
-def test_waiting_for_another_tuner_is_not_a_timeout(task, tiled):
-    taken, released = threading.Event(), threading.Event()
+def test_waiting_for_another_tuner_is_not_a_timeout(task, tiled, skip_time, monkeypatch):
+    exchange, other_tuner, events = workers._Process.exchange, contextlib.ExitStack(), []
 
-    def other_tuner_builds():
-        with machine_lock.hold(Stop(), exclusive=False):
-            taken.set()
-            time.sleep(2.5)
-            released.set()
+    def wait_for_the_lock(_):
+        skip_time(1000)
+        events.append("waited")
+        other_tuner.close()
 
-    with opened(options=DeviceOptions(Limits(least_run=1.5))) as measurer:
-        threading.Thread(target=other_tuner_builds).start()
-        taken.wait()
-        (outcome,) = measure(measurer, task, [tiled(8)], best=1e-5)
-    assert released.is_set()
-    assert outcome.status == "ok"
+    def noting_the_limit(process, seconds, stop, request):
+        if request[0] is runner.check:
+            events.append(seconds)
+        return exchange(process, seconds, stop, request)
+
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=wait_for_the_lock)
+    monkeypatch.setattr(machine_lock, "time", clock)
+    monkeypatch.setattr(workers._Process, "exchange", noting_the_limit)
+    with other_tuner, opened(options=DeviceOptions(Limits(least_run=300))) as measurer:
+        other_tuner.enter_context(machine_lock.hold(Stop(), exclusive=False))
+        (outcome,) = measure(measurer, task, [tiled(8)], best=1)
+    assert (events[0], events[-1], outcome.status) == ("waited", 320, "ok")
 
 
 def test_compare_times_in_rounds_and_one_that_fails_does_so_alone(measurer, task, tiled, faulty):

@@ -1,48 +1,38 @@
 """The devices of an accelerator: its simulator, and its own driver here or behind RPC."""
 
-import contextlib
 import functools
 import hashlib
 import platform
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 from db.location import hide_passwords
-from db.records import Unit
 from search_spaces.accelerator.description import Description
-from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.accelerator.templating import SIMULATOR_VERSION
 from search_spaces.target import Target
+from tuner.checking.arrays import GuardedArray
+from tuner.checking.kernel_check import Runnable
 from tuner.errors import InputError
-from tuner.measure.accelerator import runner
+from tuner.measure.accelerator.library import Library
 from tuner.measure.accelerator.toolchain import Toolchain
-from tuner.measure.builder import step
-from tuner.measure.device import Compiler, Device, Executable, Job, Timings
-from tuner.measure.options import DeviceOptions
+from tuner.measure.device import Artifact, Compiler, Device, MeasureJob
+from tuner.measure.options import DeviceOptions, is_remote
+from tuner.measure.worker_device import WorkerDevice
 from tuner.system.compiler import find_compiler
-from tuner.system.faults import Fault, retry_on_crash
-from tuner.system.limits import Stop
 from tuner.system.machine import local_device_name
-from tuner.system.machine_lock import hold
-from tuner.system.workers import Worker
 
-T = TypeVar("T")
 SIMULATOR_NAME = f"sim-v{SIMULATOR_VERSION}"
-_REMOTE = ("rpc://", "tracker://")
 
 
 def open_accelerator_devices(
-    texts: Sequence[str], target: Target, options: DeviceOptions
+    texts: Sequence[str], key: str, description: Description, options: DeviceOptions
 ) -> list[Device]:
-    """By default the simulator or, with a driver, this machine."""
-    assert isinstance(target, AcceleratorTarget)
-    kinds = {"remote" if t.lower().startswith(_REMOTE) else t.lower() for t in texts}
+    """By default the simulator or, with a driver, this machine. `key` is the target's."""
+    kinds = {"remote" if is_remote(t) else t.lower() for t in texts}
     kinds = {"sim" if kind == SIMULATOR_NAME else kind for kind in kinds}
     if unknown := kinds - {"sim", "local", "remote"}:
         raise InputError(
-            f"--device {hide_passwords(min(unknown))!r} cannot run {target.key}; "
+            f"--device {hide_passwords(min(unknown))!r} cannot run {key}; "
             "give sim, or with --driver give local, rpc://HOST:PORT or tracker://HOST:PORT/KEY"
         )
     if len(kinds) > 1:
@@ -56,28 +46,28 @@ def open_accelerator_devices(
             )
         if options.name is not None:
             raise InputError("the simulator keeps its own name; leave --device-name out")
-        return [LibraryDevice(SIMULATOR_NAME, target.description, options)]
+        return [LibraryDevice(SIMULATOR_NAME, description, options)]
     if kind == "sim":
         raise InputError("--driver takes the simulator's place; leave it or --device sim out")
     suffix = f"+driver-{_digest(options.driver)}"
     if kind == "remote":
-        return _remote_devices(texts, target.description, options, options.driver, suffix)
-    return [
-        LibraryDevice(options.name or local_device_name() + suffix, target.description, options)
-    ]
+        from tuner.measure.remote.devices import open_remote_drivers
+
+        build = functools.partial(
+            Toolchain.with_driver, description=description, driver=options.driver
+        )
+        return open_remote_drivers(texts, options, build, suffix)
+    return [LibraryDevice(options.name or local_device_name() + suffix, description, options)]
 
 
-class LibraryDevice:
-    """Runs libraries in one worker. Without a driver in its options, it is the simulator."""
+class LibraryDevice(WorkerDevice):
+    """An accelerator whose kernels run here, through its driver or else on the simulator."""
 
     cores = 1
 
     def __init__(self, name: str, description: Description, options: DeviceOptions) -> None:
-        self.name, self._description, self._options = name, description, options
-        self._is_simulated = options.driver is None
-        self.unit: Unit = "cycles" if self._is_simulated else "seconds"
-        self.shares_cores = not self._is_simulated
-        self._worker, self._lock = Worker(), threading.RLock()
+        super().__init__(name, _load, options.limits, "seconds" if options.driver else "cycles")
+        self._description, self._options = description, options
 
     @functools.cached_property
     def compiler(self) -> Compiler:
@@ -89,77 +79,15 @@ class LibraryDevice:
     def require_runnable(self, target: Target) -> None:
         _ = self.compiler
 
-    def preload(self, job: Job, executable: Executable | None, stop: Stop) -> None:
-        if executable is None:
-            with self._lock, contextlib.suppress(Fault):
-                self._worker.retire_if_old()
-                self._set_up(job, stop)
-
-    def run(self, job: Job, executable: Executable, best: float | None, stop: Stop) -> Timings:
-        arguments = executable, best, self._is_simulated
-        return retry_on_crash(lambda: self._call(job, 0, stop, runner.measure, *arguments))
-
-    def compare(
-        self, job: Job, executables: Sequence[Executable], seconds: float, stop: Stop
-    ) -> list[Timings | Fault]:
-        results: dict[Executable, Timings | Fault] = {}
-        for each in dict.fromkeys(executables):
-            try:
-                results[each] = self.run(job, each, None, stop)
-            except Fault as fault:
-                results[each] = fault
-        right = [each for each, result in results.items() if not isinstance(result, Fault)]
-        if right and not self._is_simulated:  # cycles are the same every time
-            limit = seconds + 8 * len(right) * self._options.limits.run(job.operations, None)
-            try:
-                timings = self._call(job, limit, stop, runner.compare, right, seconds)
-                results.update(zip(right, timings, strict=True))
-            except Fault as fault:
-                results.update(dict.fromkeys(right, fault))
-        return [results[each] for each in executables]
-
-    def close(self) -> None:
-        self._worker.close()
-
-    def _set_up(self, job: Job, stop: Stop) -> None:
-        self._worker.start(stop)
-        with hold(stop, exclusive=False), step("computing the reference"):
-            limit = self._options.limits.reference(job.operations)
-            self._worker.call(limit, stop, runner.set_up, job)
-
-    def _call(
-        self, job: Job, extra: float, stop: Stop, function: Callable[..., T], *arguments: Any
-    ) -> T:
-        limit = extra + 4 * self._options.limits.run(job.operations, None)
-        with self._lock:
-            self._set_up(job, stop)
-            try:
-                with hold(stop, exclusive=self.shares_cores), step("running"):
-                    return self._worker.call(limit, stop, function, job, *arguments)
-            except Fault:
-                self._worker.close()  # a kernel that is wrong may have written anywhere
-                raise
+    def _check_limit(self, job: MeasureJob, best: float | None) -> float:
+        # `best` may be in cycles, and a simulator or a driver's stand-in is slower than a CPU.
+        return 4 * self._limits.run(job.operations, None)
 
 
-def _remote_devices(
-    texts: Sequence[str],
-    description: Description,
-    options: DeviceOptions,
-    driver: Path,
-    suffix: str,
-) -> list[Device]:
-    from tuner.measure.remote.devices import open_remote_devices
-
-    # Only the servers can say which compiler is needed, so ours is set once they have answered.
-    devices: list[Any] = open_remote_devices(texts, options)
-    with contextlib.ExitStack() as on_error:
-        for device in devices:
-            on_error.callback(device.close)
-        toolchain = Toolchain.with_driver(devices[0].compiler.command, description, driver)
-        on_error.pop_all()
-    for device in devices:
-        device.compiler, device.name = toolchain, options.name or device.name + suffix
-    return devices
+@functools.lru_cache(2)  # a kernel and its `prepare`, since a simulator's memories are large
+def _load(artifact: Artifact, name: str) -> Runnable[GuardedArray]:
+    library = Library(artifact.code)
+    return lambda arrays, calls: library.cost(name, [each.tensor for each in arrays], calls)
 
 
 def _digest(driver: Path) -> str:

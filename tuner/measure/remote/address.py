@@ -9,6 +9,8 @@ from tuner.errors import InputError
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A host and a port."""
+
     host: str
     port: int
 
@@ -25,7 +27,10 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Address:
-    """`key` picks among a tracker's servers, or is the one that a lone server was started with."""
+    """An rpc:// or tracker:// address.
+
+    `key` picks among a tracker's servers, or is the one that a lone server was started with.
+    """
 
     scheme: str
     endpoint: Endpoint

@@ -19,15 +19,15 @@ _GRACE_SECONDS = 0.5
 
 
 class Lost(Exception):
-    """The connection is of no more use. A new one may work."""
+    """The loss of a connection. A new one may work."""
 
 
 class Unusable(Lost):
-    """Nothing suitable is at the address, and the text says what to do about it."""
+    """The lack of anything suitable at an address. The text says what to do about it."""
 
 
 class Channel:
-    """`silence` is how long the peer may neither send nor take a byte."""
+    """A TCP connection. `silence` is how long the peer may neither send nor take a byte."""
 
     def __init__(self, endpoint: Endpoint, silence: float, stop: Stop) -> None:
         self.silence, self.stop = silence, stop

@@ -60,7 +60,10 @@ def open_cluster_pool(address: str, limits: Limits | None = None) -> Pool:
 
 
 class ClusterPool:
-    """What the cluster fails to do is built on this machine, and is never a candidate's fault."""
+    """A pool of Dask workers.
+
+    What the cluster fails to do is built on this machine, and is never a candidate's fault.
+    """
 
     def __init__(self, client: Any, address: str, limits: Limits) -> None:
         self.size, self.here = 1, local_pool()

@@ -14,6 +14,8 @@ from tuner.system.compiler import find_compiler
 
 @dataclass(frozen=True, eq=False)
 class Connection:
+    """A session that has our harness, with its device's hardware and linker."""
+
     harness: Harness
     hardware: Hardware
     linker: Linker

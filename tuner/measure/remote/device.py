@@ -1,120 +1,109 @@
 """A device behind an RPC server. It serves one target, and so one thread count."""
 
 import contextlib
-import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from db.records import Unit
-from search_spaces.cpu.target import CpuTarget
 from search_spaces.target import Target
+from tuner.checking.kernel_check import CheckedKernel
 from tuner.measure import timing
-from tuner.measure.builder import step
 from tuner.measure.comparing import compare_all, interleave
-from tuner.measure.device import Compiler, Executable, Job, Timings
+from tuner.measure.device import Compiler, Executable, MeasureJob, Timings
 from tuner.measure.remote import targets
 from tuner.measure.remote.channel import Lost
 from tuner.measure.remote.hardware import Hardware
 from tuner.measure.remote.harness import LostWhileRunning
 from tuner.measure.remote.link import Link
-from tuner.measure.remote.output_checker import Judge
+from tuner.measure.remote.output_checker import OutputChecker
 from tuner.measure.remote.session import RemoteError
-from tuner.measure.remote.session_state import Bench, Call
+from tuner.measure.remote.session_state import SessionState
 from tuner.system.faults import Fault, Reconnecting
 from tuner.system.limits import Limits, Stop
-from tuner.system.recent import Recent
 
 #: A kernel is blamed for a lost connection only if this many are lost while it is running.
 _LOSSES_TO_BLAME = 3
 
 
 @dataclass(frozen=True)
-class Fleet:
-    """What like devices share. `strikes` counts each executable's crashes and lost connections."""
+class SharedState:
+    """The state that a run's like devices share."""
 
     name: str
     hardware: Hardware
     compiler: Compiler
-    judge: Judge
+    checker: OutputChecker
     limits: Limits
-    strikes: Recent[tuple[str, int], int] = field(default_factory=lambda: Recent(1024))
+    failures: Counter[tuple[str, int]] = field(default_factory=Counter)
 
-    def strike(self, kind: str, executable: Executable) -> int:
-        key = kind, hash(executable)
-        return self.strikes.put(key, (self.strikes.get(key) or 0) + 1)
+    def count_failure(self, kind: str, executable: Executable) -> int:
+        """Counts a crash or a lost connection, and returns how many the executable has had."""
+        self.failures[kind, hash(executable)] += 1
+        return self.failures[kind, hash(executable)]
 
 
 class RemoteDevice:
+    """A device behind an RPC server, which runs whatever its compiler has built."""
+
     unit: Unit = "seconds"
     shares_cores = False
 
-    def __init__(self, link: Link, fleet: Fleet, *, is_first: bool) -> None:
-        self.name, self.cores, self.compiler = fleet.name, fleet.hardware.cores, fleet.compiler
-        self._link, self._fleet, self._is_first = link, fleet, is_first
-        self._bench: Bench | None = None
+    def __init__(self, link: Link, shared: SharedState) -> None:
+        self.name, self.cores, self.compiler = shared.name, shared.hardware.cores, shared.compiler
+        self._link, self._shared = link, shared
+        self._state: SessionState | None = None
         self._running: Executable | None = None
 
-    def own_target(self, asked: CpuTarget, *, is_host: bool) -> CpuTarget:
-        return targets.own_target(self._fleet.hardware, asked, is_host=is_host)
+    def own_target(self, asked: Target, *, is_host: bool) -> Target:
+        return asked
 
     def require_runnable(self, target: Target) -> None:
-        """Code for anything but a CPU is the business of whoever gave the compiler."""
-        if not isinstance(target, CpuTarget):
-            return None
-        targets.require_features(self._fleet.hardware, target)
-        if not self._is_first:
-            return None  # the devices are alike, and this one may be busy
-        while True:
-            with contextlib.suppress(Reconnecting), self._session(target.threads, Stop()) as bench:
-                return targets.require_probe_runs(bench, target, self._fleet.limits)
+        """An accelerator's code has been compiled for this device, so it runs."""
 
-    def preload(self, job: Job, executable: Executable | None, stop: Stop) -> None:
+    def preload(self, job: MeasureJob, executable: Executable | None, stop: Stop) -> None:
         """Returns when the device is ours and has the inputs."""
         self._link.give_way()
-        with contextlib.suppress(Fault), self._session(job.target.threads, stop) as bench:
-            bench.set_up(job)
+        with contextlib.suppress(Fault), self._session(job.target.threads, stop) as state:
+            state.set_up(job)
 
-    def run(self, job: Job, executable: Executable, best: float | None, stop: Stop) -> Timings:
+    def run(
+        self, job: MeasureJob, executable: Executable, best: float | None, stop: Stop
+    ) -> Timings:
         self._link.give_way()
         if self._link.connection is None:
             raise Reconnecting
         try:
-            with self._session(job.target.threads, stop) as bench:
-                call, first = self._check(bench, job, executable, best)
-                with step("timing"):
-                    timings = timing.time_candidate(self._sampler(bench, call, first), first, best)
-                if len(timings) > 1 and not call.task.updates_in_place:
-                    bench.require_right(call)  # a race may have spared the first call
+            with self._session(job.target.threads, stop) as state:
+                timings = timing.time_checked(self._check(state, job, executable, best), best)
         except Fault as fault:
-            # It may have died of an earlier candidate's damage, so it has a second chance.
-            if fault.status == "crash" and self._fleet.strike("crash", executable) == 1:
+            # It may have died of an earlier candidate's damage, so it is tried once more.
+            if fault.status == "crash" and self._shared.count_failure("crash", executable) == 1:
                 raise Reconnecting from None
             raise
         self._link.note_result()
         return timings
 
     def compare(
-        self, job: Job, executables: Sequence[Executable], seconds: float, stop: Stop
+        self, job: MeasureJob, executables: Sequence[Executable], seconds: float, stop: Stop
     ) -> list[Timings | Fault]:
         return compare_all(executables, lambda left: self._compare(job, left, seconds, stop))
 
     def close(self) -> None:
         self._link.close()
-        self._fleet.judge.close()
+        self._shared.checker.close()
 
     def _compare(
-        self, job: Job, executables: list[Executable], seconds: float, stop: Stop
+        self, job: MeasureJob, executables: list[Executable], seconds: float, stop: Stop
     ) -> dict[Executable, Timings | Fault]:
         def time_round(executable: Executable, share: float) -> float:
             self._running = executable
-            call, first = checked[executable]
-            with step("timing"):
-                return timing.time_round(self._sampler(bench, call, first), first, share)
+            return timing.time_round(checked[executable], share)
 
         self._running = executables[0]
         try:
-            with self._session(job.target.threads, stop) as bench:
-                checked = {each: self._check(bench, job, each, None) for each in executables}
+            with self._session(job.target.threads, stop) as state:
+                checked = {each: self._check(state, job, each, None) for each in executables}
                 found = interleave(executables, seconds, time_round)
         except Fault as fault:
             return {self._running: fault}
@@ -122,25 +111,20 @@ class RemoteDevice:
         return dict(found)
 
     def _check(
-        self, bench: Bench, job: Job, executable: Executable, best: float | None
-    ) -> tuple[Call, float]:
+        self, state: SessionState, job: MeasureJob, executable: Executable, best: float | None
+    ) -> CheckedKernel:
         self._running = executable
-        call = bench.bind(job, executable)
-        return call, bench.check(call, best)
-
-    def _sampler(self, bench: Bench, call: Call, first: float) -> timing.Sample:
-        limit = self._fleet.limits.least_run + 10 * first
-        return functools.partial(bench.sample, call, limit=limit)
+        return state.check(job, executable, best)
 
     @contextlib.contextmanager
-    def _session(self, threads: int, stop: Stop) -> Iterator[Bench]:
+    def _session(self, threads: int, stop: Stop) -> Iterator[SessionState]:
         """Raises Reconnecting if the connection is lost within."""
-        link, fleet = self._link, self._fleet
+        link, shared = self._link, self._shared
         with link.using(stop) as connection:
             try:
-                if self._bench is None or self._bench.connection is not connection:
-                    self._bench = Bench(connection, threads, fleet.judge, fleet.limits)
-                yield self._bench
+                if self._state is None or self._state.connection is not connection:
+                    self._state = SessionState(connection, threads, shared.checker, shared.limits)
+                yield self._state
             except Fault as fault:
                 link.note_result()
                 if fault.status != "build_error":
@@ -148,11 +132,29 @@ class RemoteDevice:
                 raise
             except (Lost, RemoteError) as loss:
                 suspect = self._running if isinstance(loss, LostWhileRunning) else None
-                if suspect is None or fleet.strike("loss", suspect) < _LOSSES_TO_BLAME:
+                if suspect is None or shared.count_failure("loss", suspect) < _LOSSES_TO_BLAME:
                     link.end_session(loss)
                     raise Reconnecting from None
                 link.note_result()
                 link.end_session()
-                fleet.strike("crash", suspect)
+                shared.count_failure("crash", suspect)
                 text = f"the server's session ended each of the {_LOSSES_TO_BLAME} times it ran"
                 raise Fault("crash", text) from None
+
+
+class RemoteCpu(RemoteDevice):
+    """A CPU behind an RPC server. Of like ones, only the first to answer runs a test kernel."""
+
+    def __init__(self, link: Link, shared: SharedState, *, is_first: bool) -> None:
+        super().__init__(link, shared)
+        self._is_first = is_first
+
+    def own_target(self, asked: Target, *, is_host: bool) -> Target:
+        return targets.own_target(self._shared.hardware, asked, is_host=is_host)
+
+    def require_runnable(self, target: Target) -> None:
+        targets.require_features(self._shared.hardware, target)
+        while self._is_first:
+            with contextlib.suppress(Reconnecting), self._session(target.threads, Stop()) as state:
+                return targets.require_probe_runs(state.connection, target, self._shared.limits)
+        return None

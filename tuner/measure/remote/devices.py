@@ -3,42 +3,58 @@
 import contextlib
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tuner.errors import InputError
 from tuner.measure.device import Compiler, Device
 from tuner.measure.options import DeviceOptions
 from tuner.measure.remote.address import parse_address
 from tuner.measure.remote.connection import Connection
-from tuner.measure.remote.device import Fleet, RemoteDevice
+from tuner.measure.remote.device import RemoteCpu, RemoteDevice, SharedState
 from tuner.measure.remote.link import Link
-from tuner.measure.remote.output_checker import Judge
+from tuner.measure.remote.output_checker import OutputChecker
 from tuner.measure.remote.sources import source_of
 
 #: Once one device is ours, the run starts after this long. The others join when they are free.
 _SECONDS_FOR_STRAGGLERS = 3.0
 
 
-def open_remote_devices(
-    texts: Sequence[str], options: DeviceOptions, *, compiler: Compiler | None = None
-) -> list[Device]:
+def open_remote_cpus(texts: Sequence[str], options: DeviceOptions) -> list[Device]:
     """A device for each rpc:// address, and for each server that a tracker has under the key.
 
     Waits until at least one is free. Raises InputError if an address cannot be used, or if the
     devices are not alike.
-
-    `compiler(target, name, function)` replaces the build for a CPU. It returns the bytes of a
-    shared library for the device, or of one position-independent object file, which defines
-
-        int __tvm_ffi_NAME(void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result)
-
-    where NAME is `name` (`kernel` or `prepare`). Each argument is 16 bytes, and its last 8 point to
-    a DLTensor, whose first field points to the array: contiguous, and aligned to 64 bytes. So in C,
-    array i is `**(void ***)((char *)arguments + 16 * i + 8)`. The function returns 0. To fail, it
-    calls `abort` or `exit` (a `crash`), or `TVMFFIErrorSetRaisedFromCStr(kind, message)` and then
-    returns -1 (a `run_error`). Link with `-Wl,-z,now`, so that a missing function is a
-    `build_error`. Calls are timed in seconds, and the target is taken to be runnable.
     """
+    with _connecting(texts, options) as (links, first_link, first):
+        shared = _shared_state(first, first.hardware.name, first.linker, options)
+        return [RemoteCpu(link, shared, is_first=link is first_link) for link in links]
+
+
+def open_remote_drivers(
+    texts: Sequence[str],
+    options: DeviceOptions,
+    build_driver: Callable[[tuple[str, ...]], Compiler],
+    name_suffix: str,
+) -> list[Device]:
+    """The same for accelerators. `build_driver` gets the C compiler that the servers need."""
+    with _connecting(texts, options) as (links, _, first):
+        compiler = build_driver(first.linker.command)
+        shared = _shared_state(first, first.hardware.name + name_suffix, compiler, options)
+        return [RemoteDevice(link, shared) for link in links]
+
+
+def _shared_state(
+    first: Connection, name: str, compiler: Compiler, options: DeviceOptions
+) -> SharedState:
+    checker = OutputChecker(options.limits)
+    return SharedState(options.name or name, first.hardware, compiler, checker, options.limits)
+
+
+@contextlib.contextmanager
+def _connecting(
+    texts: Sequence[str], options: DeviceOptions
+) -> Iterator[tuple[list[Link], Link, Connection]]:
+    """All the links, and the first that is connected. An error closes them."""
     sources = [source_of(address) for address in dict.fromkeys(map(parse_address, texts))]
     counts = [source.count() for source in sources]
     with contextlib.ExitStack() as on_error:
@@ -49,13 +65,11 @@ def open_remote_devices(
                 on_error.callback(link.close)
         found = _first_connections(groups)
         first = _require_alike(found)
+        links = [link for group in groups for link in group]
+        for link in links:
+            link.hardware = first.hardware
+        yield links, next(iter(found)), first
         on_error.pop_all()
-    name, judge = options.name or first.hardware.name, Judge(options.limits)
-    fleet = Fleet(name, first.hardware, compiler or first.linker, judge, options.limits)
-    links = [link for group in groups for link in group]
-    for link in links:
-        link.hardware = first.hardware
-    return [RemoteDevice(link, fleet, is_first=link is next(iter(found))) for link in links]
 
 
 def _first_connections(groups: Sequence[Sequence[Link]]) -> dict[Link, Connection]:

@@ -11,7 +11,9 @@ from tuner.system.machine import STABLE_FACTS, cores_within_quota, short_model
 
 @dataclass(frozen=True)
 class Hardware:
-    """Neither host nor address is part of it, so like boards share results however they are
+    """The facts of a remote device that decide its timings.
+
+    Neither host nor address is among them, so like boards share results however they are
     reached, and whichever of them are up. `cpu_name` is LLVM's, where the server knows it.
     """
 

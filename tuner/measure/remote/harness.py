@@ -1,7 +1,6 @@
 """Our side of harness.c: arrays and functions in a server's memory, and running them."""
 
 import contextlib
-import enum
 import math
 import secrets
 import signal
@@ -14,8 +13,9 @@ from typing import Any
 import tvm_ffi
 
 from tuner.checking.error_bounds import numpy_type
+from tuner.checking.kernel_check import ArrayState
 from tuner.measure.remote.channel import Lost, Unusable
-from tuner.measure.remote.session import Handle, RemoteError, Session, Value
+from tuner.measure.remote.session import RemoteError, RemoteHandle, Session, Value
 from tuner.system.faults import Abandoned, Fault
 
 #: A running kernel is asked about this often, which shows that the server still answers.
@@ -23,20 +23,13 @@ _POLL_SECONDS = 0.2
 _CHUNK_BYTES = 2**20
 
 
-class State(enum.IntFlag):
-    BEFORE_THE_START = 1
-    PAST_THE_END = 2
-    AS_UPLOADED = 4
-    AS_APPROVED = 8
-
-
 class LostWhileRunning(Lost):
-    """Nearly always the network's or the server's fault, but a kernel can kill its process."""
+    """A connection lost while a kernel ran. Rarely, the kernel has killed its process."""
 
 
 @dataclass(eq=False)
 class RemoteArray:
-    """Its memory on the device is freed soon after the last reference here has gone."""
+    """An array on the device, which is freed soon after the last reference here has gone."""
 
     pointer: int
     size: int
@@ -45,21 +38,23 @@ class RemoteArray:
 
 @dataclass(frozen=True, eq=False)
 class RemoteFunction:
-    """Its library is unloaded soon after the last reference here has gone."""
+    """A function on the device, unloaded soon after the last reference here has gone."""
 
-    handle: Handle
+    handle: RemoteHandle
 
 
 class Harness:
+    """The functions of harness.c, loaded into one session."""
+
     def __init__(self, session: Session, library: bytes) -> None:
         """Raises RemoteError if the server cannot load the library."""
         self.session = session
         #: What it would cost to set the same tasks up in another session.
         self.upload_seconds = 0.0
         self._module = self._load(library)
-        self._functions: dict[str, Handle] = {}
+        self._functions: dict[str, RemoteHandle] = {}
         self._dead_arrays: list[int] = []
-        self._dead_handles: list[Handle] = []
+        self._dead_handles: list[RemoteHandle] = []
 
     def cpus(self) -> list[int]:
         return [int(word) for word in self._call("cpus").split()]
@@ -106,8 +101,8 @@ class Harness:
     def approve(self, arrays: Sequence[RemoteArray]) -> None:
         self._call("approve", *(array.pointer for array in arrays))
 
-    def inspect(self, arrays: Sequence[RemoteArray]) -> list[State]:
-        return [State(byte) for byte in self._call("inspect", *(a.pointer for a in arrays))]
+    def inspect(self, arrays: Sequence[RemoteArray]) -> list[ArrayState]:
+        return [ArrayState(byte) for byte in self._call("inspect", *(a.pointer for a in arrays))]
 
     def run(
         self, function: RemoteFunction, arrays: Sequence[RemoteArray], calls: int, limit: float
@@ -137,13 +132,13 @@ class Harness:
             self._functions[name] = self._function(self._module, name)
         return self.session.call(self._functions[name], *arguments)
 
-    def _function(self, module: Handle, name: str) -> Handle:
+    def _function(self, module: RemoteHandle, name: str) -> RemoteHandle:
         found = self.session.call("tvm.rpc.server.ModuleGetFunction", module, name, False)
-        if not isinstance(found, Handle):
+        if not isinstance(found, RemoteHandle):
             raise RemoteError(f"the library has no function {name}")
         return found
 
-    def _load(self, library: bytes) -> Handle:
+    def _load(self, library: bytes) -> RemoteHandle:
         # The dynamic loader would serve an earlier library of the same name.
         name = f"tuner-{secrets.token_hex(8)}.so"
         try:

@@ -12,7 +12,7 @@ from tuner.measure.remote.channel import Lost, Unusable
 from tuner.measure.remote.connection import Connection, equip
 from tuner.measure.remote.hardware import Hardware
 from tuner.measure.remote.session import RemoteError
-from tuner.measure.remote.sources import Source
+from tuner.measure.remote.sources import SessionSource
 from tuner.system.faults import Abandoned, DeviceLost
 from tuner.system.limits import Limits, Stop
 
@@ -21,20 +21,20 @@ _STEP_SECONDS = 0.3
 _SECONDS_BEFORE_TELLING, _SECONDS_BETWEEN_TELLING = 2.0, 30.0
 #: A device that loses this many connections without finishing one trial is given up.
 _MOST_LOSSES = 6
-#: How long a session is ours before a waiting client gets a turn. Slow uploads lengthen it.
-TURN_SECONDS, _LONGEST_TURN_SECONDS = 2.0, 30.0
+#: How long a session is ours before a waiting client is let in. Slow uploads lengthen this lease.
+LEASE_SECONDS, _LONGEST_LEASE_SECONDS = 2.0, 30.0
 #: A stock server cannot say whether a client waits, so we leave this often to let any in.
-BLIND_TURN_SECONDS = 10.0
+BLIND_LEASE_SECONDS = 10.0
 
 
 class Link:
-    """A thread of its own waits in the queue, so that our place outlasts a batch.
+    """A run's hold on one remote device, across any number of sessions.
 
-    `refusal` is set if a retry is unlikely to help.
-    Once `hardware` is set, no other kind of device is accepted.
+    A thread of its own waits in the queue, so that our place outlasts a batch. `refusal` is set
+    if a retry is unlikely to help. Once `hardware` is set, no other kind is accepted.
     """
 
-    def __init__(self, source: Source, cc: str | None, limits: Limits) -> None:
+    def __init__(self, source: SessionSource, cc: str | None, limits: Limits) -> None:
         self.source = source
         self.connection: Connection | None = None
         self.hardware: Hardware | None = None
@@ -96,9 +96,9 @@ class Link:
         self._losses, self._has_result = 0, True
 
     def give_way(self) -> None:
-        """Ends a turn that is over. Each yields at least one result, so that the run goes on."""
+        """Ends a lease that is over. Each yields at least one result, so that the run goes on."""
         with self._in_use:
-            if self._has_result and self._is_turn_over():
+            if self._has_result and self._is_lease_over():
                 self.end_session()
 
     def end_session(self, loss: Exception | None = None) -> None:
@@ -133,17 +133,17 @@ class Link:
                     self._try_to_connect()
                 elif self._in_use.acquire(blocking=False):
                     try:
-                        if time.monotonic() - self._used_at > 1 and self._is_turn_over():
+                        if time.monotonic() - self._used_at > 1 and self._is_lease_over():
                             self.end_session()
                     finally:
                         self._in_use.release()
 
-    def _is_turn_over(self) -> bool:
+    def _is_lease_over(self) -> bool:
         now = time.monotonic()
         if self.connection is None or now < self._next_look:
             return False
         held, uploading = now - self._connected_at, self.connection.harness.upload_seconds
-        if held < min(max(TURN_SECONDS, 10 * uploading), _LONGEST_TURN_SECONDS):
+        if held < min(max(LEASE_SECONDS, 10 * uploading), _LONGEST_LEASE_SECONDS):
             return False
         self.connection.session.channel.stop = self._closing
         try:
@@ -151,7 +151,7 @@ class Link:
         except (Lost, RemoteError):
             return True
         self._next_look = now + max(_STEP_SECONDS, 20 * (time.monotonic() - now))
-        return held > BLIND_TURN_SECONDS if is_wanted is None else is_wanted
+        return held > BLIND_LEASE_SECONDS if is_wanted is None else is_wanted
 
     def _try_to_connect(self) -> None:
         try:

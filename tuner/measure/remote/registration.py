@@ -17,7 +17,10 @@ _NO_SHOW_SECONDS = 5.0
 
 
 class Registration:
-    """`host` is where clients should connect, or None for the address that the tracker sees."""
+    """A server's entry with a tracker.
+
+    `host` is where clients should connect, or None for the address that the tracker sees.
+    """
 
     def __init__(self, endpoint: Endpoint, key: str, host: str | None, port: int) -> None:
         self._endpoint, self._offer = endpoint, (key, host, port)

@@ -35,7 +35,10 @@ _HUNG_UP = getattr(select, "POLLRDHUP", 0) | select.POLLHUP | select.POLLERR
 
 @dataclass(eq=False)
 class _Client:
-    """`deadline` is for its greeting and, once it is served, for a session that it has limited."""
+    """A client that has connected.
+
+    `deadline` is for its greeting and, once it is served, for a session that it has limited.
+    """
 
     connection: socket.socket
     deadline: float
@@ -45,16 +48,19 @@ class _Client:
 
 @dataclass(frozen=True)
 class _Served:
-    """`lifeline` is a pipe that only the session's process holds open."""
+    """A session in progress. Only its process holds the other end of `liveness_pipe` open."""
 
     client: _Client
     pid: int
-    lifeline: int
+    liveness_pipe: int
     folder: Path
 
 
-class Server:
-    """One thread, so that forking is safe. It runs no client's code, and waits on none."""
+class RpcServer:
+    """An RPC server that forks a process for each session.
+
+    It has one thread, so that forking is safe. It runs no client's code, and waits on none.
+    """
 
     def __init__(
         self, listener: socket.socket, key: str, registration: Registration | None
@@ -81,7 +87,7 @@ class Server:
             self._registration.keep_up(is_free=self._served is None)
         ready = self._poll()
         if served := self._served:
-            if {served.lifeline, served.client.connection.fileno()} & ready:
+            if {served.liveness_pipe, served.client.connection.fileno()} & ready:
                 self._end_session()
             elif time.monotonic() > served.client.deadline:
                 _log.warning("Ended a session that passed its client's time limit")
@@ -106,7 +112,7 @@ class Server:
             poller.register(client.connection, _HUNG_UP)
         if self._served:
             poller.register(self._served.client.connection, _HUNG_UP)
-            poller.register(self._served.lifeline, select.POLLHUP)
+            poller.register(self._served.liveness_pipe, select.POLLHUP)
         return {descriptor for descriptor, _ in poller.poll(500)}
 
     def _hear(self, client: _Client) -> None:
@@ -135,10 +141,10 @@ class Server:
         client.deadline = time.monotonic() + client.session_seconds
         self._is_wanted[0] = bool(self._queue)
         folder = Path(tempfile.mkdtemp(prefix="tuner-serve-"))
-        lifeline, held = os.pipe()
+        liveness_pipe, held = os.pipe()
         if (pid := os.fork()) == 0:
             self._run_session(client.connection, folder)
-        self._served = _Served(client, pid, lifeline, folder)
+        self._served = _Served(client, pid, liveness_pipe, folder)
         os.close(held)
 
     def _run_session(self, connection: socket.socket, folder: Path) -> NoReturn:
@@ -176,7 +182,7 @@ class Server:
             os.killpg(served.pid, signal.SIGKILL)
         code = os.waitstatus_to_exitcode(os.waitpid(served.pid, 0)[1])
         served.client.connection.close()
-        os.close(served.lifeline)
+        os.close(served.liveness_pipe)
         shutil.rmtree(served.folder, ignore_errors=True)
         if code not in (0, -signal.SIGKILL):
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"

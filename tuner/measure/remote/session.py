@@ -21,6 +21,8 @@ _MOST_REPLY_BYTES = 2**26
 
 
 class _Code(enum.IntEnum):
+    """The kinds of packet in TVM's RPC protocol."""
+
     SHUTDOWN = 1
     INIT = 2
     CALL = 3
@@ -31,6 +33,8 @@ class _Code(enum.IntEnum):
 
 
 class _Type(enum.IntEnum):
+    """The kinds of value in a packet."""
+
     NONE = 0
     INT = 1
     BOOL = 2
@@ -42,26 +46,29 @@ class _Type(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Handle:
+class RemoteHandle:
     """A function or a module in the server's memory."""
 
     type: int
     pointer: int
 
 
-Value: TypeAlias = bool | int | str | bytes | Handle
+Value: TypeAlias = bool | int | str | bytes | RemoteHandle
 
 
 class RemoteError(Exception):
-    """A function on the server failed. The session goes on."""
+    """The failure of a function on the server. The session goes on."""
 
 
 class Session:
-    """Creating one waits, for as long as the channel allows, until the server is free."""
+    """A session with an RPC server.
+
+    Creating one waits, for as long as the channel allows, until the server is free.
+    """
 
     def __init__(self, channel: Channel, key: str) -> None:
         self.channel = channel
-        self._functions: dict[str, Handle | None] = {}
+        self._functions: dict[str, RemoteHandle | None] = {}
         try:
             channel.send(struct.pack("<i", MAGIC) + sized(f"client:{key}"))
             answer = channel.receive_int()
@@ -79,22 +86,22 @@ class Session:
         except RemoteError as error:
             raise Unusable(f"it runs another TVM than 0.27 ({error})") from None
 
-    def function(self, name: str) -> Handle | None:
+    def function(self, name: str) -> RemoteHandle | None:
         """One of the server's global functions, if it has it."""
         if name not in self._functions:
             (pointer,) = self._exchange(_Code.GET_FUNCTION, b"", name)
-            self._functions[name] = Handle(_Type.FUNCTION, pointer) if pointer else None
+            self._functions[name] = RemoteHandle(_Type.FUNCTION, pointer) if pointer else None
         return self._functions[name]
 
-    def call(self, function: Handle | str, *arguments: Value) -> Any:
+    def call(self, function: RemoteHandle | str, *arguments: Value) -> Any:
         found = self.function(function) if isinstance(function, str) else function
         if found is None:
             raise Unusable(f"the server has no function {function}")
         kind, value = self._exchange(_Code.CALL, struct.pack("<Q", found.pointer), *arguments)
-        return Handle(kind, value) if kind >= _Type.FUNCTION else value
+        return RemoteHandle(kind, value) if kind >= _Type.FUNCTION else value
 
-    def free(self, handle: Handle) -> None:
-        self._exchange(_Code.FREE, b"", Handle(_Type.POINTER, handle.pointer))
+    def free(self, handle: RemoteHandle) -> None:
+        self._exchange(_Code.FREE, b"", RemoteHandle(_Type.POINTER, handle.pointer))
 
     def close(self) -> None:
         self.channel.silence = 0
@@ -121,7 +128,7 @@ class Session:
 
 
 def _encode(value: Value) -> bytes:
-    if isinstance(value, Handle):
+    if isinstance(value, RemoteHandle):
         return struct.pack("<iQ", value.type, value.pointer)
     if isinstance(value, int):
         return struct.pack("<iq", _Type.BOOL if isinstance(value, bool) else _Type.INT, value)

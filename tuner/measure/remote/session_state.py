@@ -1,159 +1,150 @@
 """What one session holds on the device: the tasks' arrays and the kernels that are being tried."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+from cachetools import LRUCache
+
+from tuner.checking.kernel_check import ArrayState, BoundArray, CheckedKernel, Runnable, TaskArrays
 from tuner.errors import InputError
 from tuner.measure import timing
 from tuner.measure.builder import step
-from tuner.measure.device import Artifact, Executable, Job
+from tuner.measure.device import Artifact, Executable, MeasureJob
+from tuner.measure.reference_data import KEPT_PREPARED_BYTES, KEPT_TASK_BYTES
 from tuner.measure.remote.connection import Connection
-from tuner.measure.remote.harness import RemoteArray, RemoteFunction, State
-from tuner.measure.remote.output_checker import Argument, Judge
+from tuner.measure.remote.harness import Harness, RemoteArray, RemoteFunction
+from tuner.measure.remote.output_checker import ArgumentData, OutputChecker
 from tuner.measure.remote.session import RemoteError
+from tuner.system.caches import sized_cache
 from tuner.system.faults import Fault
 from tuner.system.limits import Limits
-from tuner.system.recent import Recent
 
-_KEPT_TASK_BYTES = 128 * 2**20
-_KEPT_PREPARED_BYTES = 64 * 2**20
 _KEPT_FUNCTIONS = 32
-_SIDES = {State.BEFORE_THE_START: "before the start", State.PAST_THE_END: "past the end"}
-_Named = list[tuple[str, RemoteArray]]
+_Uploads = Mapping[int, tuple[ArgumentData, RemoteArray]]
 
 
-@dataclass(eq=False)
-class _Arrays:
-    """A task's arguments. The outputs last approved were right for `approved_factor` and above."""
+class RemoteArrays(TaskArrays[RemoteArray]):
+    """A task's arrays in a server's memory.
 
-    named: Mapping[int, tuple[str, RemoteArray]]
-    outputs: Mapping[int, RemoteArray]
-    updates_in_place: bool
-    approved_factor: float = math.inf
+    The device keeps the outputs that were last approved, so equal ones need no download.
+    """
 
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    job: Job
-    executable: Executable
-    function: RemoteFunction
-    task: _Arrays
-    arguments: _Named
-
-
-class Bench:
-    def __init__(self, connection: Connection, threads: int, judge: Judge, limits: Limits) -> None:
-        self.connection = connection
-        self._harness, self._judge, self._limits = connection.harness, judge, limits
-        self._tasks: Recent[Job, _Arrays] = Recent(
-            _KEPT_TASK_BYTES, lambda task: 2 * _bytes(list(task.named.values()))
+    def __init__(
+        self, job: MeasureJob, uploads: _Uploads, harness: Harness, checker: OutputChecker
+    ) -> None:
+        super().__init__(
+            {i: array for i, (_, array) in uploads.items()},
+            {i: data.name for i, (data, _) in uploads.items()},
+            updates_in_place=any(data.is_input and data.is_output for data, _ in uploads.values()),
         )
-        self._prepared: Recent[Any, _Named] = Recent(_KEPT_PREPARED_BYTES, _bytes)
-        self._functions: Recent[tuple[Artifact, str], RemoteFunction] = Recent(_KEPT_FUNCTIONS)
-        self._unfinished: dict[Job, dict[int, tuple[Argument, RemoteArray]]] = {}
+        self.bytes = 2**21 + 2 * sum(array.size for array in self.arrays.values())
+        self._job, self._harness, self._checker = job, harness, checker
+        self._outputs = {i: array for i, (data, array) in uploads.items() if data.is_output}
+        #: The approved outputs are right for this error factor and above.
+        self._approved_factor = math.inf
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> RemoteArray:
+        try:
+            return self._harness.create(shape, dtype)
+        except RemoteError as error:
+            raise Fault("run_error", f"preparing: {error}") from None
+
+    def poison_outputs(self) -> None:
+        self._harness.restore(list(self._outputs.values()))
+
+    def inspect(self, arguments: Sequence[BoundArray[RemoteArray]]) -> list[ArrayState]:
+        return self._harness.inspect([each.array for each in arguments])
+
+    def mismatch(self, error_factor: float) -> str | None:
+        harness, arrays = self._harness, list(self._outputs.values())
+        if error_factor >= self._approved_factor and all(
+            ArrayState.AS_APPROVED in state for state in harness.inspect(arrays)
+        ):
+            return None
+        outputs = {i: harness.download(array) for i, array in self._outputs.items()}
+        stop = harness.session.channel.stop
+        if text := self._checker.mismatch(self._job, outputs, error_factor, stop):
+            return text
+        harness.approve(arrays)
+        self._approved_factor = error_factor
+        return None
+
+
+class SessionState:
+    """The arrays and functions that one session has put on the device."""
+
+    def __init__(
+        self, connection: Connection, threads: int, checker: OutputChecker, limits: Limits
+    ) -> None:
+        self.connection = connection
+        self._harness, self._checker, self._limits = connection.harness, checker, limits
+        self._tasks: LRUCache[MeasureJob, RemoteArrays] = sized_cache(
+            KEPT_TASK_BYTES, lambda t: t.bytes
+        )
+        self._prepared: LRUCache[object, list[BoundArray[RemoteArray]]] = sized_cache(
+            KEPT_PREPARED_BYTES, lambda made: 2**20 + sum(each.array.size for each in made)
+        )
+        self._functions: LRUCache[tuple[Artifact, str], RemoteFunction] = LRUCache(_KEPT_FUNCTIONS)
+        self._unfinished: dict[MeasureJob, _Uploads] = {}
         self._harness.begin(timing.thread_pool_settings(threads))
 
-    def set_up(self, job: Job) -> _Arrays:
+    def set_up(self, job: MeasureJob) -> RemoteArrays:
         """Uploads the task's inputs, unless this session has them."""
-        if known := self._tasks.get(job):
-            return known
-        try:
-            uploads = self._upload(job)
-        except RemoteError as error:
-            raise InputError(
-                f"the device cannot hold the task ({error}); use smaller sizes"
-            ) from None
-        named = {i: (each.name, array) for i, (each, array) in uploads.items()}
-        outputs = {i: array for i, (each, array) in uploads.items() if each.is_output}
-        in_place = any(each.is_input and each.is_output for each, _ in uploads.values())
-        return self._tasks.put(job, _Arrays(named, outputs, in_place))
+        if job not in self._tasks:
+            try:
+                uploads = self._upload(job)
+            except RemoteError as error:
+                raise InputError(
+                    f"the device cannot hold the task ({error}); use smaller sizes"
+                ) from None
+            self._tasks[job] = RemoteArrays(job, uploads, self._harness, self._checker)
+        return self._tasks[job]
 
-    def bind(self, job: Job, executable: Executable) -> Call:
-        task, signature = self.set_up(job), executable.signature
-        function = self.load(executable.kernel, "kernel")
-        arguments = [task.named[i] for i in signature.kernel_inputs]
-        arguments += self._prepare(job, executable, task)
-        arguments += [task.named[i] for i in signature.outputs]
-        return Call(job, executable, function, task, arguments)
+    def check(self, job: MeasureJob, executable: Executable, best: float | None) -> CheckedKernel:
+        """Raises Fault if the kernel cannot be loaded, or is wrong."""
+        arrays, signature = self.set_up(job), executable.signature
+        limit = self._limits.run(job.operations, best)
+        kernel = self._runnable(executable.kernel, "kernel", "running", limit)
+        prepared = []
+        if executable.prepare is not None:
+            if (key := (job.key, executable.prepare_key)) not in self._prepared:
+                limit = self._limits.run(job.operations, None)
+                prepare = self._runnable(executable.prepare, "prepare", "preparing", limit)
+                self._prepared[key] = arrays.prepare(prepare, signature)
+            prepared = self._prepared[key]
+        return arrays.check(kernel, signature, prepared, executable.error_factor)
 
-    def load(self, artifact: Artifact, name: str) -> RemoteFunction:
-        if known := self._functions.get((artifact, name)):
-            return known
-        try:
-            function = self._harness.load(self.connection.linker.linked(artifact.code), name)
-        except RemoteError as error:
-            raise Fault("build_error", f"the device cannot load it: {error}") from None
-        return self._functions.put((artifact, name), function)
+    def _runnable(
+        self, artifact: Artifact, name: str, doing: str, limit: float
+    ) -> Runnable[RemoteArray]:
+        """`doing` and `limit` are for its first call. Later calls are those that time it."""
+        function = self._load(artifact, name)
 
-    def check(self, call: Call, best: float | None) -> float:
-        """Runs the kernel once on poisoned outputs, and returns the seconds that it took."""
-        self._harness.restore(list(call.task.outputs.values()))
-        with step("running"):
-            seconds = self.sample(call, 1, self._limits.run(call.job.operations, best))
-        self.require_right(call)
-        return seconds
+        def run(arrays: Sequence[RemoteArray], calls: int) -> float:
+            nonlocal doing, limit
+            with step(doing):
+                seconds = self._harness.run(function, arrays, calls, limit)
+            if doing != "timing":
+                doing, limit = "timing", self._limits.timing(seconds)
+            return seconds
 
-    def sample(self, call: Call, calls: int, limit: float) -> float:
-        arrays = [array for _, array in call.arguments]
-        return self._harness.run(call.function, arrays, calls, limit)
+        return run
 
-    def require_right(self, call: Call) -> None:
-        task, factor = call.task, call.executable.error_factor
-        states = self._inspect(call.arguments)
-        for name, array in (task.named[i] for i in call.executable.signature.kernel_inputs):
-            if State.AS_UPLOADED not in states[array]:
-                raise Fault("wrong", f"it changed its input, {name}")
-        same = all(State.AS_APPROVED in states[array] for array in task.outputs.values())
-        if same and factor >= task.approved_factor:
-            return
-        outputs = {i: self._harness.download(array) for i, array in task.outputs.items()}
-        stop = self._harness.session.channel.stop
-        if text := self._judge.mismatch(call.job, outputs, factor, stop):
-            raise Fault("wrong", text)
-        self._harness.approve(list(task.outputs.values()))
-        task.approved_factor = factor
+    def _load(self, artifact: Artifact, name: str) -> RemoteFunction:
+        if (artifact, name) not in self._functions:
+            library = self.connection.linker.linked(artifact.code)
+            try:
+                self._functions[artifact, name] = self._harness.load(library, name)
+            except RemoteError as error:
+                raise Fault("build_error", f"the device cannot load it: {error}") from None
+        return self._functions[artifact, name]
 
-    def _upload(self, job: Job) -> dict[int, tuple[Argument, RemoteArray]]:
+    def _upload(self, job: MeasureJob) -> _Uploads:
         """A batch may end before a slow device has the inputs, so the next one goes on."""
         if job not in self._unfinished:
-            arguments = self._judge.arguments(job, self._harness.session.channel.stop).items()
+            arguments = self._checker.arguments(job, self._harness.session.channel.stop).items()
             created = {i: (a, self._harness.create(a.shape, a.dtype)) for i, a in arguments}
             self._unfinished = {job: created}
         for argument, array in self._unfinished[job].values():
             self._harness.upload(array, argument.content)
         return self._unfinished.pop(job)
-
-    def _prepare(self, job: Job, executable: Executable, task: _Arrays) -> _Named:
-        if executable.prepare is None:
-            return []
-        signature = executable.signature
-        key = job.key, executable.prepare, signature.prepare_inputs
-        if known := self._prepared.get(key):
-            return known
-        try:
-            prepared = [("a prepared buffer", self._harness.create(*p)) for p in signature.prepared]
-        except RemoteError as error:
-            raise Fault("run_error", f"preparing: {error}") from None
-        arguments = [*(task.named[i] for i in signature.prepare_inputs), *prepared]
-        function, limit = (
-            self.load(executable.prepare, "prepare"),
-            self._limits.run(job.operations, None),
-        )
-        with step("preparing"):
-            self._harness.run(function, [array for _, array in arguments], 1, limit)
-        self._inspect(arguments)
-        return self._prepared.put(key, prepared)
-
-    def _inspect(self, arguments: _Named) -> dict[RemoteArray, State]:
-        """Raises Fault if a write fell outside one of them."""
-        states = self._harness.inspect([array for _, array in arguments])
-        for (name, _), state in zip(arguments, states, strict=True):
-            if side := next((text for flag, text in _SIDES.items() if flag in state), None):
-                raise Fault("wrong", f"it wrote {side} of {name}")
-        return {array: state for (_, array), state in zip(arguments, states, strict=True)}
-
-
-def _bytes(arrays: _Named) -> int:
-    return 2**20 + sum(array.size for _, array in arrays)

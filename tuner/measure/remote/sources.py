@@ -17,7 +17,9 @@ IS_WANTED = "tuner.server.is_wanted"
 Notify = Callable[[str], None]
 
 
-class Source(Protocol):
+class SessionSource(Protocol):
+    """A place that sessions come from."""
+
     address: Address
 
     def count(self) -> int:
@@ -30,11 +32,13 @@ class Source(Protocol):
         """Whether another client waits for the device, if that can be known."""
 
 
-def source_of(address: Address) -> Source:
+def source_of(address: Address) -> SessionSource:
     return _Tracked(address) if address.scheme == "tracker" else _Direct(address)
 
 
 class _Direct:
+    """One server, reached by its address."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
 
@@ -52,6 +56,8 @@ class _Direct:
 
 
 class _Tracked:
+    """The servers that a tracker has under one key."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
         self._own_requests: set[int] = set()

@@ -15,7 +15,9 @@ from tuner.system.limits import Stop
 MAGIC = 0x2F271
 
 
-class _Code(enum.IntEnum):
+class _TrackerCode(enum.IntEnum):
+    """The kinds of message in the tracker's protocol."""
+
     PUT = 3
     REQUEST = 4
     UPDATE_INFO = 5
@@ -25,14 +27,17 @@ class _Code(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Census:
-    """For each key, how many servers are registered and how many clients wait."""
+    """A tracker's counts, for each key, of registered servers and of waiting clients."""
 
     servers: Counter[str]
     waiting: Counter[str]
 
 
 class Tracker:
-    """A ticket is the one-time key with which a server admits the client that the tracker chose."""
+    """A connection to a tracker.
+
+    A ticket is the one-time key with which a server admits the client that the tracker chose.
+    """
 
     def __init__(self, endpoint: Endpoint, silence: float, stop: Stop) -> None:
         self._endpoint = endpoint
@@ -52,7 +57,7 @@ class Tracker:
         self.channel.close()
 
     def census(self) -> Census:
-        summary = self._ask(_Code.SUMMARY)[1]
+        summary = self._ask(_TrackerCode.SUMMARY)[1]
         keys = (server["key"].removeprefix("server:") for server in summary["server_info"])
         waiting = {key: queue["pending"] for key, queue in summary["queue_info"].items()}
         return Census(Counter(keys), Counter(waiting))
@@ -60,20 +65,20 @@ class Tracker:
     def request(self, key: str) -> tuple[Endpoint, str]:
         """Waits in the tracker's queue until `stop`, and returns a server with its ticket."""
         self.channel.silence = math.inf
-        host, port, ticket = self._ask(_Code.REQUEST, key, "", 1)[1]
+        host, port, ticket = self._ask(_TrackerCode.REQUEST, key, "", 1)[1]
         server = Endpoint(host, port)
         # A loopback address is the tracker's own machine, which we may know by another name.
         return (Endpoint(self._endpoint.host, port) if server.is_loopback else server), ticket
 
     def register(self, key: str, host: str | None, port: int) -> None:
         """Without a host, the tracker hands out the address that it sees."""
-        self._ask(_Code.UPDATE_INFO, {"key": f"server:{key}", "addr": [host, port]})
+        self._ask(_TrackerCode.UPDATE_INFO, {"key": f"server:{key}", "addr": [host, port]})
 
     def offer(self, key: str, host: str | None, port: int, ticket: str) -> None:
-        self._ask(_Code.PUT, key, [port, ticket], host)
+        self._ask(_TrackerCode.PUT, key, [port, ticket], host)
 
     def unclaimed_tickets(self) -> list[str]:
-        return list(self._ask(_Code.PENDING_TICKETS))
+        return list(self._ask(_TrackerCode.PENDING_TICKETS))
 
     def _ask(self, *message: object) -> Any:
         self.channel.send(sized(json.dumps(message)))

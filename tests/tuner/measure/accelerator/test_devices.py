@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import signal
@@ -9,6 +10,11 @@ import pytest
 
 import tuner
 from tuner.errors import InputError
+from tuner.measure.measurer import open_measurer
+from tuner.measure.options import DeviceOptions
+from tuner.schedules.outcomes import Point
+from tuner.schedules.spaces import SpaceOptions
+from tuner.workloads.loading import load_workload
 
 EXAMPLES = Path(__file__).parents[4] / "examples"
 TARGET, DRIVER = str(EXAMPLES / "dma_conv.toml"), EXAMPLES / "dma_conv_driver.c"
@@ -60,6 +66,58 @@ def test_a_wrong_driver_is_caught(tune, tmp_path):
     task = tune(driver=tmp_path / "wrong.c")
     assert (task.failures, task.space) == (2, "baseline")
     assert "elements of the output are wrong" in task.error
+
+
+def measurer_with(folder, after_each_store):
+    """The statement goes at the end of the example driver's `dma_output`."""
+    store = "src_stride, 0, 0, 0, 0);"
+    text = "#include <stdlib.h>\n" + DRIVER.read_text().replace(store, store + after_each_store)
+    (folder / "mine.c").write_text(text)
+    options = DeviceOptions(driver=folder / "mine.c")
+    return open_measurer(target=TARGET, devices=[], threads=1, seed=0, options=options)
+
+
+def task_and_points(target, count):
+    task = load_workload(SPEC, {}).tasks[0].task
+    (selection,) = SpaceOptions.parse("auto", target).select([task], target)
+    ((choice, space),) = selection.chosen.items()
+    return task, [Point(choice, each) for each in itertools.islice(space.first_guesses(), count)]
+
+
+WRONG_AFTER_ONE_CALL = """
+  static void *first_place; static int calls;
+  if (!first_place) first_place = dst;
+  calls += dst == first_place;
+  if (calls > 1) *(float *)dst += 1;
+"""
+
+
+def test_outputs_are_checked_again_after_timing(tmp_path):
+    with measurer_with(tmp_path, WRONG_AFTER_ONE_CALL) as measurer:
+        task, points = task_and_points(measurer.target, 1)
+        (outcome,) = measurer.measure(task, points)
+    assert outcome.status == "wrong"
+    with measurer_with(tmp_path, WRONG_AFTER_ONE_CALL) as measurer:
+        # This checks only the first call.
+        assert measurer.compare(task, [outcome.candidate], seconds=0)[0].status == "ok"
+
+
+# Each kernel's library has its own copy of the driver, and so its own `own_name`.
+CRASHES_WHEN_INTERLEAVED = """
+  static char own_name[32];
+  if (own_name[0] && strcmp(own_name, getenv("LAST_TO_RUN"))) abort();
+  if (!own_name[0]) setenv("LAST_TO_RUN", gcvt(rand(), 12, own_name), 1);
+"""
+
+
+def test_a_fault_in_interleaved_timing_is_only_the_culprits(tmp_path):
+    with measurer_with(tmp_path, CRASHES_WHEN_INTERLEAVED) as measurer:
+        task, points = task_and_points(measurer.target, 2)
+        measured = list(measurer.measure(task, points))
+    with measurer_with(tmp_path, CRASHES_WHEN_INTERLEAVED) as measurer:
+        compared = measurer.compare(task, [each.candidate for each in measured], seconds=0)
+    assert [each.status for each in measured] == ["ok", "ok"]
+    assert [each.status for each in compared] == ["crash", "ok"]
 
 
 @pytest.mark.parametrize(

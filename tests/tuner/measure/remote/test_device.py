@@ -17,7 +17,7 @@ from tuner.errors import InputError
 from tuner.measure.builder import LocalPool
 from tuner.measure.measurer import Measurer, open_measurer
 from tuner.measure.options import DeviceOptions
-from tuner.measure.remote.devices import open_remote_devices
+from tuner.measure.remote.devices import open_remote_cpus
 from tuner.schedules.outcomes import Point
 from tuner.schedules.spaces import BASELINE
 from tuner.schedules.targets import open_target
@@ -185,7 +185,7 @@ int __tvm_ffi_kernel(void *self, char *arguments, int count, void *result) {
     ],
     ids=["library", "object", "failing"],
 )
-def test_any_compiler_can_be_given(minimal, measure, source, form, status, error):
+def test_a_library_or_an_object_is_run(minimal, measure, source, form, status, error):
     with tempfile.TemporaryDirectory() as folder:
         command = ["cc", "-fPIC", form, "-xc", "-", "-o", f"{folder}/code"]
         subprocess.run(command, input=source.encode(), check=True)
@@ -195,7 +195,8 @@ def test_any_compiler_can_be_given(minimal, measure, source, form, status, error
         def call(self, seconds, stop, function, *arguments):
             return function(*arguments)
 
-    devices = open_remote_devices([minimal.url], DeviceOptions(), compiler=lambda *_: code)
+    devices = open_remote_cpus([minimal.url], DeviceOptions())
+    devices[0].compiler = lambda *_: code
     with Measurer(open_target(None, 1), devices, InProcess(1), 0, Limits()) as measurer:
         (outcome,) = measure(measurer, Point(BASELINE, {}))
     assert (outcome.status, outcome.error) == (status, error)

@@ -11,6 +11,7 @@ import tvm.rpc
 
 from tuner.errors import InputError
 from tuner.measure.remote import link
+from tuner.measure.remote.harness import Harness
 from tuner.system.faults import DeviceLost
 
 
@@ -58,11 +59,11 @@ def test_work_moves_to_the_other_device(lab, connect, while_running, statuses, t
     servers = [lab.minimal(), lab.minimal()]
     measurer = connect(*servers, least_run=300, patience=600, silence=2)
 
-    def strike_the_busy_one():
+    def hit_the_busy_one():
         # The kernel's mark is a relative path, so it lies in the folder of the server that runs it.
         until(lambda: [each for each in servers if (each.folder / "here").exists()])[0].signal(blow)
 
-    assert while_running(measurer, strike_the_busy_one) == ["ok"] * 3
+    assert while_running(measurer, hit_the_busy_one) == ["ok"] * 3
     assert statuses(measurer, tiled(2), tiled(5)) == ["ok"] * 2
 
 
@@ -121,21 +122,33 @@ def test_the_end_of_the_time_leaves_a_stock_server_serving(
 
 @pytest.mark.parametrize("kind", ["ours", "minimal"])
 def test_queueing_does_not_count_as_running(
-    request, kind, connect, statuses, faulty, tiled, monkeypatch
+    request, kind, connect, statuses, tiled, skip_time, monkeypatch
 ):
-    monkeypatch.setattr(link, "TURN_SECONDS", 0.5)
-    monkeypatch.setattr(link, "BLIND_TURN_SECONDS", 0.5)
     server, everyone_has_run = request.getfixturevalue(kind), threading.Barrier(3)
+    equip, run, limits = link.equip, Harness.run, []
+
+    def after_a_long_queue(*arguments):
+        skip_time(1000)
+        return equip(*arguments)
+
+    def noting_the_limit(harness, function, arrays, calls, limit):
+        limits.append(limit)
+        return run(harness, function, arrays, calls, limit)
+
+    monkeypatch.setattr(link, "equip", after_a_long_queue)
+    monkeypatch.setattr(Harness, "run", noting_the_limit)
+    for name in ("LEASE_SECONDS", "BLIND_LEASE_SECONDS"):
+        monkeypatch.setattr(link, name, 0.5)
 
     def client(_):
-        # The limit of a run is less than the wait for a turn.
-        with connect(server, least_run=0.3, patience=300) as measurer:
+        with connect(server, least_run=300, patience=10**6) as measurer:
             found = statuses(measurer, tiled(8), tiled(4), best=1e-3)
             everyone_has_run.wait(300)
             return found + statuses(measurer, tiled(2), best=1e-3)
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(client, range(3))) == [["ok"] * 3] * 3
+    assert min(limits) >= 300
 
 
 def test_a_device_that_is_never_free(ours, connect, caplog):

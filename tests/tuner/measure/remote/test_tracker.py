@@ -67,7 +67,7 @@ def test_no_device_is_free(farm, connect, statuses, tiled, caplog, monkeypatch):
 
 
 def test_a_second_run_gets_a_turn(farm, connect, statuses, tiled, monkeypatch):
-    monkeypatch.setattr(link, "TURN_SECONDS", 0.5)
+    monkeypatch.setattr(link, "LEASE_SECONDS", 0.5)
     first, second = connect(farm), connect(farm)
     assert statuses(second, tiled(8)) == statuses(first, tiled(8)) == ["ok"]
 
