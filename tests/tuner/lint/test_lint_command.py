@@ -10,7 +10,7 @@ from tuner.lint.linter import ScheduleFile, write_checked
 from tuner.workloads.user_code import import_file
 
 ROOT = Path(__file__).parents[3]
-OLDER = (ROOT / "tests/tuner/data/older_schedule.txt").read_text()
+OLDER = (ROOT / "tests/tuner/workloads/data/older_schedule.txt").read_text()
 MODULE = OLDER.partition("# from tvm import tir")[0]
 TILE_ADD = """
 from tvm import tir
