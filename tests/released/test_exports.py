@@ -13,9 +13,9 @@ import tuner
 from . import cases
 
 PINS = cases.read_pins()
-ON_ACCELERATORS = [
-    (target, name) for target, _, names in cases.RUNS if target != cases.CPU for name in names
-]
+# Every trace is replayed in test_traces.py. An export takes seconds, so only some are exported.
+ON_ACCELERATORS = {target: names[-1] for target, _, names in cases.RUNS if target != cases.CPU}
+ON_THE_CPU = [name for name in PINS["results"] if name not in (cases.MATMUL, cases.INT8_CONV)]
 EXPORT_WITH_THE_RELEASE = """
 import os, sys, tuner
 assert os.path.samefile(os.path.dirname(tuner.__path__[0]), "."), tuner.__file__
@@ -68,13 +68,13 @@ def test_the_database_lists_the_same_winners(released_db):
 
 
 @on_x86
-@pytest.mark.parametrize("name", PINS["results"])
+@pytest.mark.parametrize("name", ON_THE_CPU)
 def test_a_library_from_stored_traces_gives_the_same_results(name, export):
     library = tuner.load(export(cases.CPU, name, "kernel.so").path)
     assert result_of(library) == PINS["results"][name]
 
 
-@pytest.mark.parametrize(("target", "name"), ON_ACCELERATORS)
+@pytest.mark.parametrize(("target", "name"), ON_ACCELERATORS.items())
 def test_stored_tiles_export_as_c_that_passes_its_check(target, name, export):
     assert export(target, name, "out").not_run is None
 
