@@ -84,12 +84,27 @@ class Contraction:
         )
 
 
+def is_contraction(stage: Stage, *, with_squares: bool = False) -> bool:
+    """Whether the stage sums products of elements.
+
+    A sum of squares fuses and is labelled as a plain reduction. But the contraction space can
+    tile one, and stored traces do, so the spaces ask `with_squares`.
+    """
+    value = without_casts(stage.value)
+    return (
+        stage.reducer == "sum"
+        and isinstance(value, tirx.Mul)
+        and len(stage.loads) > 1
+        and (with_squares or not tvm_ffi.structural_equal(value.a, value.b))
+    )
+
+
 def factors_of(stage: Stage) -> tuple[Expr, Expr] | None:
-    """The two loads, if the stage is a sum of their products. Each may be cast first."""
-    value = _without_casts(stage.value)
-    if stage.reducer != "sum" or not isinstance(value, tirx.Mul):
+    """The factors of a contraction, if each is one load. It may be cast first."""
+    if not is_contraction(stage, with_squares=True):
         return None
-    left, right = _without_casts(value.a), _without_casts(value.b)
+    value = without_casts(stage.value)
+    left, right = without_casts(value.a), without_casts(value.b)
     both_loads = isinstance(left, tvm.ir.TensorLoad) and isinstance(right, tvm.ir.TensorLoad)
     return (left, right) if both_loads and len(ir.loads_in(value)) == 2 else None
 
@@ -151,7 +166,7 @@ def _axis_at(index: Expr, stage: Stage) -> Axis | None:
     return next((axis for axis in stage.axes if axis.var.same_as(index)), None)
 
 
-def _without_casts(expr: Expr) -> Expr:
+def without_casts(expr: Expr) -> Expr:
     while isinstance(expr, tirx.Cast):
         expr = expr.value
     return expr

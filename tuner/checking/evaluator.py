@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import tvm
 from tvm import tirx
 
 from search_spaces import ir
@@ -15,10 +14,9 @@ from search_spaces.stages import Stage
 from search_spaces.task import Task
 from tuner.checking.error_bounds import (
     ABSOLUTE_ERROR,
-    OPERATORS,
+    ULPS,
     Array,
-    Estimate,
-    Unsupported,
+    BoundedValue,
     add_errors,
     epsilon,
     is_float,
@@ -28,6 +26,7 @@ from tuner.checking.error_bounds import (
     undefined_where,
     widened,
 )
+from tuner.graph.evaluator import FUNCTIONS, Evaluator, NotEvaluable, take
 
 #: The most elements in one temporary array.
 CHUNK = 1 << 22
@@ -41,22 +40,26 @@ _COMBINE: dict[str, Any] = {
 }
 
 
-def evaluate(task: Task, inputs: Mapping[int, Array], slack: float = 1.0) -> dict[int, Estimate]:
-    """Each output, with every rounding error taken `slack` times. Raises Unsupported."""
+def evaluate(
+    task: Task, inputs: Mapping[int, Array], slack: float = 1.0
+) -> dict[int, BoundedValue]:
+    """Each output, with every rounding error taken `slack` times. Raises NotEvaluable."""
     try:
         stages = task.stages
     except NotApplicable as error:
-        raise Unsupported(str(error)) from None
+        raise NotEvaluable(str(error)) from None
     params = task.func.params
-    known = {params[i]: Estimate(np.asarray(inputs[i])) for i in task.inputs}
+    known = {params[i]: BoundedValue(np.asarray(inputs[i])) for i in task.inputs}
     with np.errstate(all="ignore"):
         for stage in stages:
             known[stage.buffer] = _StageEvaluator(stage, known, slack).result()
     return {i: known[params[i]] for i in task.outputs}
 
 
-class _StageEvaluator:
-    def __init__(self, stage: Stage, known: Mapping[Buffer, Estimate], slack: float) -> None:
+class _StageEvaluator(Evaluator[BoundedValue]):
+    """The evaluator of one stage, which adds an error bound to every value."""
+
+    def __init__(self, stage: Stage, known: Mapping[Buffer, BoundedValue], slack: float) -> None:
         self.stage, self.known, self.slack = stage, known, slack
         self.dtype = ir.dtype_of(stage.buffer)
         self.reducing = tuple(i for i, axis in enumerate(stage.axes) if axis.reduces)
@@ -64,32 +67,32 @@ class _StageEvaluator:
         self.whole = {axis.var: range(axis.extent) for axis in stage.axes}
         self.length = math.prod(axis.extent for axis in stage.reducing_axes)
 
-    def result(self) -> Estimate:
+    def result(self) -> BoundedValue:
         if self.stage.reducer == "sum" and self.dtype != "bool":
             found = self._sum()
         else:
             found = self._fold() if self.stage.reducer else self._map()
         shape = ir.shape_of(self.stage.buffer)
         if found.error is None or not found.error.any():
-            return Estimate(found.value.reshape(shape))
+            return BoundedValue(found.value.reshape(shape))
         error = np.where(np.isnan(found.error), 0, found.error)
-        return Estimate(found.value.reshape(shape), error.reshape(shape))
+        return BoundedValue(found.value.reshape(shape), error.reshape(shape))
 
-    def _map(self) -> Estimate:
+    def _map(self) -> BoundedValue:
         value, error = widened(np.zeros(self.shape), self.dtype), np.zeros(self.shape)
         for box in _boxes(self.whole, [set(self.whole)]):
             part = self._evaluate(self.stage.value, box)
             value[self._place(box)] = part.value
             if part.error is not None:
                 error[self._place(box)] = part.error
-        return Estimate(value, error)
+        return BoundedValue(value, error)
 
     def _start(self) -> tuple[Array, Array]:
         init = self._evaluate(self.stage.init, self.whole)
         error = np.zeros(self.shape) + (0 if init.error is None else init.error)
         return np.broadcast_to(init.value, self.shape).copy(), error
 
-    def _fold(self) -> Estimate:
+    def _fold(self) -> BoundedValue:
         combine = _COMBINE[str(self.stage.reducer)]
         value, error = self._start()
         is_product = self.stage.reducer == "product" and self.dtype != "bool"
@@ -107,11 +110,11 @@ class _StageEvaluator:
                 worst = np.broadcast_to(terms.error, full.shape).max(self.reducing, keepdims=True)
                 error[at] = np.maximum(error[at], worst)
         if not is_product:
-            return undefined_where(Estimate(value, error), np.isnan(value))
+            return undefined_where(BoundedValue(value, error), np.isnan(value))
         ulps = self.slack * (2 + 2 * math.sqrt(self.length))
-        return rounded(Estimate(value, error * np.abs(value)), self.dtype, ulps)
+        return rounded(BoundedValue(value, error * np.abs(value)), self.dtype, ulps)
 
-    def _sum(self) -> Estimate:
+    def _sum(self) -> BoundedValue:
         """Evaluates each factor over its own axes only, and leaves their product to BLAS."""
         factors = _factors(self.stage.value)
         spatial = {axis.var for axis in self.stage.spatial_axes}
@@ -131,10 +134,10 @@ class _StageEvaluator:
                     others = [np.abs(v, dtype=np.float64) for v in values[:i] + values[i + 1 :]]
                     error[at] += self._contract([part.error, *others], box)
         if not is_float(self.dtype):
-            return Estimate(value, error)
+            return BoundedValue(value, error)
         own = sum_error(self.length, self.dtype, np.abs(value), np.sqrt(squares))
         error += self.slack * np.where(np.isfinite(own), own, 0)
-        return rounded(Estimate(value, error), self.dtype, self.slack)
+        return rounded(BoundedValue(value, error), self.dtype, self.slack)
 
     def _contract_exactly(self, values: Sequence[Array], box: Box) -> Array:
         largest = math.prod(max(int(each.max()), -int(each.min())) for each in values)
@@ -159,65 +162,45 @@ class _StageEvaluator:
         spans = [range(1) if axis.reduces else box[axis.var] for axis in self.stage.axes]
         return (*(slice(span.start, span.stop) for span in spans), ...)
 
-    def _evaluate(self, expr: Expr, box: Box) -> Estimate:
+    def _evaluate(self, expr: Expr, box: Box) -> BoundedValue:
         grids = np.ix_(*box.values())
         names = {
-            var: Estimate(grid.astype(ir.dtype_of(var)))
+            var: BoundedValue(grid.astype(ir.dtype_of(var)))
             for var, grid in zip(box, grids, strict=True)
         }
-        return self._visit(expr, names)
+        return self.visit(expr, names)
 
-    def _visit(self, expr: Expr, names: Mapping[Var, Estimate]) -> Estimate:
-        if isinstance(expr, tirx.Var) and expr in names:
-            return names[expr]
-        if isinstance(expr, tirx.Let):
-            return self._visit(expr.body, {**names, expr.var: self._visit(expr.value, names)})
-        name = operator_name(expr)
-        if name not in OPERATORS and name not in ("IntImm", "FloatImm", "TensorLoad", "Cast"):
-            raise Unsupported(name)
-        dtype = ir.dtype_of(expr)
-        stored = numpy_type(dtype)
-        if isinstance(expr, tirx.IntImm | tirx.FloatImm):
-            return Estimate(widened(np.asarray(expr.value).astype(stored), dtype))
-        operands = [self._visit(operand, names) for operand in operands_of(expr)]
-        if name == "TensorLoad":
-            return self._load(expr.source, operands, dtype)
-        if name == "Cast":
-            return self._cast(operands[0], ir.dtype_of(expr.value), dtype)
-        operator = OPERATORS[name]
-        found = propagate(lambda *values: widened(operator.function(*values), dtype), operands)
+    def literal(self, number: float, dtype: str) -> BoundedValue:
+        return BoundedValue(widened(np.asarray(number).astype(numpy_type(dtype)), dtype))
+
+    def apply(self, name: str, operands: list[BoundedValue], dtype: str) -> BoundedValue:
+        found = propagate(lambda *values: widened(FUNCTIONS[name](*values), dtype), operands)
         if name in ("Min", "Max") and is_float(dtype):
             # Whether a NaN wins depends on the order of the operands.
             found = undefined_where(found, np.isnan(found.value))
         if name in ABSOLUTE_ERROR:
             floor = np.full(found.value.shape, 2 * self.slack * epsilon(dtype))
-            found = Estimate(found.value, add_errors(found.error, floor))
-        return rounded(found, dtype, operator.ulps * self.slack)
+            found = BoundedValue(found.value, add_errors(found.error, floor))
+        return rounded(found, dtype, ULPS.get(name, 0) * self.slack)
 
-    def _load(self, buffer: Buffer, indices: list[Estimate], dtype: str) -> Estimate:
+    def load(self, buffer: Buffer, indices: list[BoundedValue], dtype: str) -> BoundedValue:
         if buffer not in self.known:
-            raise Unsupported("a buffer that nothing fills")
+            raise NotEvaluable("a buffer that nothing fills")
         source = self.known[buffer]
-
-        def take(array: Array, at: Sequence[Array]) -> Array:
-            # Both arms of a condition are evaluated, and the one not taken may be out of range.
-            inside = zip(at, array.shape, strict=True)
-            return array[tuple(np.clip(index.astype(np.intp), 0, n - 1) for index, n in inside)]
-
         found = propagate(lambda *at: widened(take(source.value, at), dtype), indices)
         if source.error is None:
             return found
         error = take(source.error, [index.value for index in indices])
-        return Estimate(found.value, add_errors(found.error, error))
+        return BoundedValue(found.value, add_errors(found.error, error))
 
-    def _cast(self, operand: Estimate, source: str, dtype: str) -> Estimate:
+    def cast(self, operand: BoundedValue, source: str, dtype: str) -> BoundedValue:
         found = propagate(lambda value: widened(value, dtype), [operand])
         if is_float(source) and "int" in dtype:
             limits, whole = np.iinfo(dtype), np.trunc(operand.value)
             return undefined_where(found, ~((limits.min <= whole) & (whole <= limits.max)))
         if is_float(dtype) and operand.error is None:
             # A conversion is correctly rounded, so an exact operand has one right result.
-            return Estimate(widened(found.value.astype(numpy_type(dtype)), dtype))
+            return BoundedValue(widened(found.value.astype(numpy_type(dtype)), dtype))
         widens = is_float(source) and is_float(dtype) and epsilon(dtype) <= epsilon(source)
         return rounded(found, dtype, 0 if widens else self.slack)
 
@@ -230,22 +213,6 @@ def sum_error(length: int, dtype: str, total: Array, norm: Array) -> Array:
     """
     unit = epsilon(dtype) / 2
     return unit * math.sqrt(length) * (4 * norm + 2 * total) + (length * unit) ** 2 * total
-
-
-def operator_name(expr: Expr) -> str:
-    return ir.call_name(expr) or type(expr).__name__
-
-
-def operands_of(expr: Expr) -> list[Expr]:
-    if isinstance(expr, tvm.ir.TensorLoad):
-        return list(expr.indices)
-    if isinstance(expr, tvm.ir.Call):
-        return list(expr.args)
-    if isinstance(expr, tirx.Select):
-        return [expr.condition, expr.true_value, expr.false_value]
-    if isinstance(expr, tirx.Cast):
-        return [expr.value]
-    return [getattr(expr, field) for field in "ab" if hasattr(expr, field)]
 
 
 def _factors(expr: Expr) -> list[Expr]:

@@ -13,8 +13,9 @@ from search_spaces.errors import NotApplicable
 from search_spaces.ir import Buffer, Expr, Var
 from search_spaces.stages import Stage, map_loads
 from search_spaces.task import Task
-from tuner.checking.error_bounds import Array, Unsupported, is_float, numpy_type
-from tuner.checking.evaluator import evaluate, operator_name
+from tuner.checking.error_bounds import Array, is_float, numpy_type
+from tuner.checking.evaluator import evaluate
+from tuner.graph.evaluator import NotEvaluable, operator_name
 
 #: The least and greatest magnitude of floats, and their signs. None is near 0, so that every term
 #: of a sum matters and every quotient is moderate.
@@ -94,7 +95,7 @@ def _informative_share(task: Task, inputs: Mapping[int, Array]) -> float:
     """The least share of an output that is not NaN, infinite, vanishing or stuck at a clamp."""
     try:
         outputs = evaluate(task, inputs)
-    except Unsupported:
+    except NotEvaluable:
         return 1.0
     shares = [1.0]
     for output in outputs.values():

@@ -16,8 +16,7 @@ from search_spaces.task import Task
 from tuner.checking.arrays import GuardedArray
 from tuner.checking.error_bounds import (
     Array,
-    Estimate,
-    Unsupported,
+    BoundedValue,
     distance,
     is_float,
     numpy_type,
@@ -26,6 +25,7 @@ from tuner.checking.error_bounds import (
 from tuner.checking.evaluator import evaluate, sum_error
 from tuner.checking.inputs import make_inputs
 from tuner.errors import ScheduleError
+from tuner.graph.evaluator import NotEvaluable
 from tuner.graph.memory import require_bytes
 from tuner.system import workers
 from tuner.system.faults import Fault
@@ -42,7 +42,7 @@ class Expected:
     """
 
     poison: Mapping[int, Array]
-    estimates: Callable[[float], Mapping[int, Estimate]]
+    estimates: Callable[[float], Mapping[int, BoundedValue]]
 
     def mismatch(self, outputs: Mapping[int, Array], *, error_factor: float = 1.0) -> str | None:
         """One line on the first output that is wrong, or None if all are right."""
@@ -68,7 +68,7 @@ def expect(task: Task, inputs: Mapping[int, Array]) -> Expected:
     estimates = functools.lru_cache(4)(functools.partial(evaluate, task, inputs))
     try:
         found = estimates(1.0)
-    except Unsupported:
+    except NotEvaluable:
         return _from_untuned_build(task, inputs)
     dtypes = {i: ir.dtype_of(task.func.params[i]) for i in found}
     return Expected({i: _unlike(found[i].value, dtypes[i]) for i in found}, estimates)
@@ -115,7 +115,7 @@ def _unlike(value: Array, dtype: str) -> Array:
     return np.asarray(other).astype(numpy_type(dtype))
 
 
-def _describe(name: str, wrong: Array, got: Array, wanted: Estimate, poison: Array) -> str:
+def _describe(name: str, wrong: Array, got: Array, wanted: BoundedValue, poison: Array) -> str:
     at = tuple(int(i) for i in np.unravel_index(np.argmax(wrong), wrong.shape))
     style = ".7g" if is_float(got.dtype) else ""
     bound = "" if wanted.error is None else f" within {wanted.error[at]:.2g}"
@@ -145,14 +145,14 @@ def _from_untuned_build(task: Task, inputs: Mapping[int, Array]) -> Expected:
                 raise ScheduleError(f"the untuned function {fault}; make it run first") from None
     length = max(16, operations // sum(result.size for result in results.values()))
 
-    def estimate(result: Array, slack: float) -> Estimate:
+    def estimate(result: Array, slack: float) -> BoundedValue:
         value = widened(result, str(result.dtype))
         if not is_float(result.dtype):
-            return Estimate(value)
+            return BoundedValue(value)
         size = np.where(np.isfinite(value), np.abs(value), 0)
         typical = np.sqrt(np.mean(size**2))
         # Twice, because this reference has a rounding error of its own.
-        return Estimate(value, 2 * slack * sum_error(length, str(result.dtype), size, typical))
+        return BoundedValue(value, 2 * slack * sum_error(length, str(result.dtype), size, typical))
 
     cached = functools.lru_cache(4)
     return Expected(poison, cached(lambda slack: {i: estimate(results[i], slack) for i in results}))

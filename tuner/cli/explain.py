@@ -35,7 +35,7 @@ def explain(
 
     resolved = open_target(target, threads or available_cores())
     spaces = SpaceOptions.parse(space, resolved)
-    loaded = load_workload(workload, dims)
+    loaded = load_workload(workload, dims, resolved)
     lines = [f"{loaded.source.name}: {counted(len(loaded.tasks), 'task')}", resolved.summary]
     with spaces.blaming_user_code():
         selections = spaces.select([each.task for each in loaded.tasks], resolved)

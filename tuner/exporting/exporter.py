@@ -102,7 +102,7 @@ def export(
         find_compiler(cc, None if is_open else _architecture(hardware, format))
     prewarm()
 
-    loaded = load_workload(workload, dims)
+    loaded = load_workload(workload, dims, hardware)
     with _opened(db) as store:
         ids = [distinct.record.workload_id for distinct in loaded.tasks]
         tuned = tuned_settings(store, ids) if store else []

@@ -9,12 +9,13 @@ from tvm import s_tir, tirx
 
 from db.records import WorkloadRecord
 from search_spaces import ir
+from search_spaces.analysis import is_contraction
 from search_spaces.errors import NotApplicable
 from search_spaces.stages import Stage, read_stages
 from search_spaces.task import Task
 from tuner.graph.identity import family_id, workload_id
 from tuner.graph.labels import label_of_function, label_of_stages
-from tuner.graph.patterns import is_contraction, points
+from tuner.graph.patterns import points
 
 ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Max, tirx.Min)
 

@@ -56,7 +56,7 @@ def _digest(task: Task, *, with_sizes: bool) -> str:
 
 
 class _Writer:
-    """Writes IR as nested lists, with variables numbered as they first appear."""
+    """A printer of IR as nested lists, with variables numbered as they first appear."""
 
     def __init__(self, with_sizes: bool) -> None:
         self._with_sizes = with_sizes

@@ -22,7 +22,7 @@ LONGEST_NAME = 24
 
 
 @dataclass(frozen=True)
-class Bulk:
+class ExpressionSize:
     """The size of a formula once the stages before it are written into it, as a space may do."""
 
     loads: int = 1
@@ -33,12 +33,12 @@ class Bulk:
         return self.loads > MOST_LOADS or self.casts > DEEPEST_CASTS
 
 
-def bulk_of(stage: Stage, sources: Mapping[ir.Buffer, Bulk]) -> Bulk:
+def expression_size(stage: Stage, sources: Mapping[ir.Buffer, ExpressionSize]) -> ExpressionSize:
     if stage.reducer:
-        return Bulk()
-    parts = [sources.get(element.source, Bulk()) for element in stage.loads]
+        return ExpressionSize()
+    parts = [sources.get(element.source, ExpressionSize()) for element in stage.loads]
     before = max((part.casts for part in parts), default=0)
-    return Bulk(sum(part.loads for part in parts), before + cast_depth(stage.value))
+    return ExpressionSize(sum(part.loads for part in parts), before + cast_depth(stage.value))
 
 
 def collapsed(group: list[Stage]) -> list[Stage]:

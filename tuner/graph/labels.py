@@ -8,10 +8,11 @@ import tvm
 from tvm import s_tir, tirx
 
 from search_spaces import ir
+from search_spaces.analysis import is_contraction
 from search_spaces.ir import Expr
 from search_spaces.stages import Axis, Stage
 from search_spaces.task import Task
-from tuner.graph.patterns import elements, is_contraction, long_axes
+from tuner.graph.patterns import elements, long_axes
 
 LONGEST = 48
 

@@ -1,4 +1,4 @@
-"""Operators that get a layout or a formula of ours, for any reader to use."""
+"""The stages and the layouts of convolutions, products and normalizations."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,10 +8,10 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
-from tuner.graph import operators
+from tuner.graph import loop_nests
 from tuner.graph.formulas import broadcast_load, compute, literal, load, numbered, reduce
 from tuner.graph.network import Network
-from tuner.graph.operators import Window
+from tuner.graph.shapes import Window
 
 # An image with no more channels than this is read where it lies: there is nothing to vectorize.
 FEW_CHANNELS = 4
@@ -22,14 +22,14 @@ def conv2d(
     x: Buffer,
     w: Buffer,
     windows: tuple[Window, Window],
-    groups: int = 1,
     fill: int = 0,
 ) -> Buffer:
     """`x` and the result are NHWC, in memory too. `w` is OIHW. Padding holds `fill`."""
+    groups = ir.shape_of(x)[-1] // ir.shape_of(w)[1]
     is_padded = any(window.before or window.after for window in windows)
     if not is_padded and ir.shape_of(x)[-1] > FEW_CHANNELS:
         x = network.row_major(x)
-    stages = operators.conv2d(
+    stages = loop_nests.conv2d(
         x, w, *windows, groups=groups, fill=fill, x_axes="nyxc", result_axes="nyxk"
     )
     return network.add(*stages, keep_order=True)
@@ -51,7 +51,7 @@ def matmul(network: Network, a: Buffer, b: Buffer) -> Buffer:
 
     a = network.reshape(a, without_unit_batch(left))
     b = network.reshape(b, without_unit_batch(right))
-    product = operators.matmul(a, b, [extent for extent in batch if extent > 1])
+    product = loop_nests.matmul(a, b, [extent for extent in batch if extent > 1])
     return network.reshape(network.add(product, keep_order=True), shape)
 
 

@@ -10,14 +10,17 @@ from tuner.graph.patterns import long_axes, matching_runs
 
 
 @dataclass(frozen=True, eq=False)
-class Placement:
-    """Dimension `d` of `buffer` is the tensor's axis `order[d]`. NHWC for NCHW is (0, 2, 3, 1)."""
+class TensorPlacement:
+    """The buffer that holds a tensor, and the order of the tensor's axes in it.
+
+    Dimension `d` of `buffer` is the tensor's axis `order[d]`. NHWC for NCHW is (0, 2, 3, 1).
+    """
 
     buffer: Buffer
     order: tuple[int, ...]
 
     @classmethod
-    def plain(cls, buffer: Buffer) -> "Placement":
+    def plain(cls, buffer: Buffer) -> "TensorPlacement":
         return cls(buffer, tuple(range(len(buffer.shape))))
 
     @property
@@ -29,7 +32,7 @@ class Placement:
         return self.long_order == sorted(self.long_order)
 
 
-def order_following(stage: Stage, load: Expr, source: Placement) -> tuple[int, ...]:
+def order_following(stage: Stage, load: Expr, source: TensorPlacement) -> tuple[int, ...]:
     """The order of the stage's result in which it walks along the memory of what `load` reads."""
     spatial, indices = stage.spatial_axes, list(load.indices)
     used = [ir.variables_in(indices[axis]) for axis in source.order]
@@ -49,7 +52,7 @@ def order_with(shape: Sequence[int], long_order: Sequence[int]) -> tuple[int, ..
 
 
 def order_after_reshape(
-    source: Placement, before: Sequence[int], after: Sequence[int]
+    source: TensorPlacement, before: Sequence[int], after: Sequence[int]
 ) -> tuple[int, ...] | None:
     """None if the reshape joins axes that are not neighbours in memory, so that data must move."""
     stored = source.long_order

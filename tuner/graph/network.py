@@ -1,16 +1,12 @@
-"""What a reader of a model format writes to: operators go in, in order, and a Graph comes out.
+"""What operators are lowered to: stages go in, in order, and get their layouts.
 
-    network = Network()
-    x = network.input("x", (8, 16), "float32")
-    y = network.add(operators.matmul(x, network.constant(weights)))
-    graph = network.finish([("y", y)])
-
-A reader uses the model's own axes throughout. A transposition only changes how a tensor is
+A lowering uses the model's own axes throughout. A transposition only changes how a tensor is
 addressed, and each later stage lays its result out as its source lies. So a layout that one
 operator asks for spreads through the model, and data moves only where it must.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,30 +20,26 @@ from search_spaces import ir
 from search_spaces.ir import Buffer, Expr, PrimFunc
 from search_spaces.stages import Stage, map_loads
 from tuner.graph import layout, patterns
-from tuner.graph.assembly import assemble
-from tuner.graph.dataflow import Call, Dataflow
 from tuner.graph.folding import fold_function, fold_stage
 from tuner.graph.formulas import INDEX, compute, index, literal, load, new_buffer, numbered
-from tuner.graph.fusion import fuse
-from tuner.graph.layout import Placement
+from tuner.graph.layout import TensorPlacement
 from tuner.graph.memory import check_fits_memory
-from tuner.graph.rewrites import fold_scales, write_results_transposed
-from tuner.graph.task_graph import Graph
+from tuner.graph.stage_graph import OpaqueCall, StageGraph
 
 
 class Network:
-    """Tensors are TVM buffers, which the stages of later operators load from."""
+    """A stage graph that is being built. Its tensors are buffers that later stages load from."""
 
     def __init__(self) -> None:
-        self._flow = Dataflow()
-        self._placements: dict[Buffer, Placement] = {}
+        self._flow = StageGraph()
+        self._folds = True
+        self._placements: dict[Buffer, TensorPlacement] = {}
         self._parameters: set[Buffer] = set()
         self._seen: dict[int, list[tuple[Any, Buffer]]] = {}
         self._common_axes: dict[int, ir.Var] = {}
 
     def input(self, name: str, shape: Sequence[int], dtype: str) -> Buffer:
         buffer = new_buffer(name, shape, dtype)
-        check_fits_memory(f"input {name}", [buffer])
         self._flow.inputs.append(buffer)
         return buffer
 
@@ -78,7 +70,7 @@ class Network:
             return self.constant(data.transpose(axes))
         source, shape = self._placement(tensor), ir.shape_of(tensor)
         order = tuple(list(axes).index(axis) for axis in source.order)
-        return self._placed(Placement(source.buffer, order), [shape[axis] for axis in axes])
+        return self._placed(TensorPlacement(source.buffer, order), [shape[axis] for axis in axes])
 
     def reshape(self, tensor: Buffer, shape: Sequence[int]) -> Buffer:
         if (data := self.data_of(tensor)) is not None:
@@ -88,7 +80,7 @@ class Network:
         if order is None:
             return self._flow.view(self.row_major(tensor), shape)
         stored = self._flow.view(source.buffer, [shape[axis] for axis in order])
-        return self._placed(Placement(stored, order), shape)
+        return self._placed(TensorPlacement(stored, order), shape)
 
     def row_major(self, tensor: Buffer) -> Buffer:
         """The tensor lying in the order of its own axes, which may take a copy."""
@@ -102,41 +94,48 @@ class Network:
     def call(self, func: PrimFunc, arguments: Sequence[Buffer]) -> list[Buffer]:
         """Calls a function as it is written. Its parameters after `arguments` are its results."""
         written = list(func.params)[len(arguments) :]
-        check_fits_memory("an operator", written)
         data = [self._flow.data[tensor] for tensor in arguments if tensor in self._flow.data]
         if len(data) == len(arguments) and not _calls_foreign_code(func):
             return [self.constant(array) for array in fold_function(func, data)]
         results = [new_buffer(p.name, ir.shape_of(p), ir.dtype_of(p)) for p in written]
         sources = tuple(map(self.row_major, arguments))
-        self._flow.nodes.append(Call(func, sources, tuple(results)))
+        self._flow.nodes.append(OpaqueCall(func, sources, tuple(results)))
         return results
 
-    def finish(self, outputs: Sequence[tuple[str, Buffer]]) -> Graph:
+    def finish(self, outputs: Sequence[tuple[str, Buffer]]) -> StageGraph:
         """`outputs` are the model's results, with their names."""
         flow = self._flow
         flow.outputs = [(name, self.row_major(tensor)) for name, tensor in outputs]
         flow.drop_unused()
-        fold_scales(flow)
-        write_results_transposed(flow)
-        return assemble(flow, fuse(flow))
+        return flow
+
+    @contextlib.contextmanager
+    def without_folding(self) -> Iterator[None]:
+        """Stages that are added meanwhile run with the model, even if they read only constants."""
+        self._folds = False
+        try:
+            yield
+        finally:
+            self._folds = True
 
     def _add(self, stage: Stage, keep_order: bool) -> None:
         stage = replace(stage, value=self._normal_form(stage.value))
         check_fits_memory(f"the operator {stage.name}", [stage.buffer])
         is_empty = patterns.elements(stage.buffer) == 0
-        if is_empty or all(source in self._flow.data for source in stage.sources):
+        is_constant = all(source in self._flow.data for source in stage.sources)
+        if is_empty or (is_constant and self._folds):
             self._flow.data[stage.buffer] = fold_stage(stage, self._flow.data)
-        elif keep_order:
+        elif keep_order or is_constant:
             self._flow.nodes.append(replace(stage, value=map_loads(stage.value, self._stored_load)))
         elif patterns.is_transposition(stage):
             self._placements[stage.buffer] = self._transposed(stage)
-        elif (twin := self._earlier_twin(stage)) is not None:
-            self._placements[stage.buffer] = self._placement(twin)
+        elif (earlier := self._common_subexpression(stage)) is not None:
+            self._placements[stage.buffer] = self._placement(earlier)
         else:
             order = self._order_for(stage)
             stored = replace(stage, value=map_loads(stage.value, self._stored_load))
             self._flow.nodes.append(stored := layout.reordered(stored, order))
-            self._placements[stage.buffer] = Placement(stored.buffer, order)
+            self._placements[stage.buffer] = TensorPlacement(stored.buffer, order)
 
     def _normal_form(self, value: Expr) -> Expr:
         def normal_load(element: Expr) -> Expr:
@@ -148,11 +147,13 @@ class Network:
 
         return tvm_ffi.structural_map(map_loads(value, normal_load), (tvm.ir.Call, _multiplied_out))
 
-    def _transposed(self, copy: Stage) -> Placement:
+    def _transposed(self, copy: Stage) -> TensorPlacement:
         source, shape = self._placement(copy.value.source), ir.shape_of(copy.buffer)
         long_order = patterns.axes_of(self._stored_load(copy.value), copy) or []
         order = layout.order_with(shape, long_order)
-        return Placement(self._flow.view(source.buffer, [shape[axis] for axis in order]), order)
+        return TensorPlacement(
+            self._flow.view(source.buffer, [shape[axis] for axis in order]), order
+        )
 
     def _order_for(self, stage: Stage) -> tuple[int, ...]:
         def weight(element: Expr) -> tuple[int, bool]:
@@ -162,7 +163,7 @@ class Network:
         main = max((e for e in stage.loads if e.source not in self._flow.data), key=weight)
         return layout.order_following(stage, main, self._placement(main.source))
 
-    def _earlier_twin(self, stage: Stage) -> Buffer | None:
+    def _common_subexpression(self, stage: Stage) -> Buffer | None:
         """Exporters repeat work in every layer, such as scaling an attention mask."""
         if stage.reducer or patterns.only_moves_data(stage):
             return None  # padding belongs to the one task that reads it
@@ -178,10 +179,10 @@ class Network:
         known.append((formula, stage.buffer))
         return None
 
-    def _placement(self, tensor: Buffer) -> Placement:
-        return self._placements.get(tensor) or Placement.plain(tensor)
+    def _placement(self, tensor: Buffer) -> TensorPlacement:
+        return self._placements.get(tensor) or TensorPlacement.plain(tensor)
 
-    def _placed(self, placement: Placement, shape: Sequence[int]) -> Buffer:
+    def _placed(self, placement: TensorPlacement, shape: Sequence[int]) -> Buffer:
         tensor = new_buffer(placement.buffer.name, shape, ir.dtype_of(placement.buffer))
         self._placements[tensor] = placement
         return tensor

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 
 import tvm
-import tvm_ffi
-from tvm import tirx
 
 from search_spaces import ir
+from search_spaces.analysis import is_contraction
 from search_spaces.ir import Buffer, Expr
 from search_spaces.stages import Stage
 
@@ -53,16 +52,6 @@ def is_one_to_one(load: Expr, stage: Stage) -> bool:
 
 def reads_plainly(stage: Stage) -> bool:
     return all(axes_of(load, stage) is not None for load in stage.loads)
-
-
-def is_contraction(stage: Stage) -> bool:
-    """A sum of products of two elements, other than a sum of squares."""
-    return (
-        stage.reducer == "sum"
-        and isinstance(stage.value, tirx.Mul)
-        and len(stage.loads) > 1
-        and not tvm_ffi.structural_equal(stage.value.a, stage.value.b)
-    )
 
 
 def is_row_reduction(stage: Stage) -> bool:

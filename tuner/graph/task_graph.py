@@ -1,4 +1,4 @@
-"""A workload as a list of calls of tasks. Every format is read into this form."""
+"""A workload as a list of calls of tasks. Every workload is lowered to this form."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from db.records import SourceRecord, WorkloadRecord
 from search_spaces.task import Task
+from tuner.graph.operator_graph import OperatorGraph
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +35,9 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """`inputs` are in the caller's order. Those in `bindable` are constants that the caller gives.
+    """A workload as calls of tasks, in order.
 
+    `inputs` are in the caller's order. Those in `bindable` are constants that the caller gives.
     A task's constant parameters get bindable inputs, tensors with data, or views of those.
     """
 
@@ -56,6 +58,13 @@ class DistinctTask:
 
 @dataclass(frozen=True, eq=False)
 class Workload:
+    """What the user gave, cut into tasks. A spec or a lone function has no `operators`."""
+
     source: SourceRecord
     graph: Graph
     tasks: tuple[DistinctTask, ...]
+    operators: OperatorGraph | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers need only the tasks, and the operators would bring the weights a second time."""
+        return vars(self) | {"operators": None}

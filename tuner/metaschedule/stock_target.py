@@ -6,6 +6,7 @@ from typing import Any
 
 import tvm
 
+from search_spaces.analysis import is_contraction
 from search_spaces.cpu.contraction import ContractionSpace
 from search_spaces.cpu.problem import Side, Tiling, sides_of
 from search_spaces.cpu.stagewise import StagewiseSpace
@@ -16,7 +17,6 @@ from search_spaces.space import Params, SearchSpace, schedule_point
 from search_spaces.target import Target
 from search_spaces.task import Task
 from search_spaces.variants import DIRECT
-from tuner.graph.patterns import is_contraction
 from tuner.measure.tvm_targets import cpu_target
 from tuner.schedules.stock.conversion import stock_slowdown
 

@@ -14,6 +14,7 @@ from db import Store
 from search_spaces import ir
 from search_spaces.accelerator.templating import driver_header, simulator_source
 from search_spaces.accelerator.tiled import TiledContractionSpace
+from search_spaces.analysis import is_contraction
 from search_spaces.errors import NotApplicable
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
@@ -22,7 +23,6 @@ from search_spaces.task import Task
 from search_spaces.templating import Templates
 from tuner.errors import InputError
 from tuner.graph.identity import workload_id
-from tuner.graph.patterns import is_contraction
 from tuner.measure.devices import open_devices
 from tuner.measure.options import DeviceOptions
 from tuner.measure.tvm_targets import stored_device

@@ -9,6 +9,8 @@ import tvm
 from tvm import relax
 
 from tuner.errors import InputError
+from tuner.graph.passes.context import PassContext
+from tuner.graph.passes.pipeline import lower_graph
 from tuner.graph.task_graph import Graph
 from tuner.relax.calls import is_constant
 from tuner.workloads.loading import load_workload
@@ -33,7 +35,12 @@ def readings(builder: Any, call: Any) -> Iterator[Reading]:
             yield from _as_spec(call, arguments)
     function, inputs = _alone(call, arguments)
     with contextlib.suppress(InputError):
-        yield Reading(graph_of_relax(tvm.IRModule(), function, {}, "the operator"), inputs)
+        yield Reading(
+            lower_graph(
+                graph_of_relax(tvm.IRModule(), function, {}, "the operator"), PassContext()
+            ),
+            inputs,
+        )
 
 
 def _as_spec(call: Any, arguments: list[Any]) -> Iterator[Reading]:

@@ -17,6 +17,8 @@ from search_spaces import ir
 from search_spaces.task import Task
 from search_spaces.workarounds import begin_dataflow_block, end_block
 from tuner.errors import InputError
+from tuner.graph.passes.context import PassContext
+from tuner.graph.passes.pipeline import lower_graph
 from tuner.graph.task_graph import Graph
 from tuner.relax.calls import Lowered, constant_of, emit_graph, emit_program, in_form_of, step_names
 from tuner.relax.operators import readings
@@ -90,7 +92,9 @@ class _Replacer(relax.PyExprMutator):
         has_operators = any(map(_is_operator, ir.collect(function.body, relax.Call)))
         if has_operators and function.is_pure and _has_only_tensors(function.body.ty):
             with contextlib.suppress(InputError):
-                return graph_of_relax(self._module, function, {}, "the module")
+                return lower_graph(
+                    graph_of_relax(self._module, function, {}, "the module"), PassContext()
+                )
         return None
 
     def _written_anew(self, name: str, function: Any, graph: Graph) -> Any:

@@ -75,7 +75,7 @@ class Originals:
             sizes = re.findall(r"(?:^|, )(.+?)=(\d{1,18})", model[2] or "")
             dims = {name: int(size) for name, size in sizes}
             if identify(Path(model[1]), dims).key == member.source_key:
-                self.add(load_workload(Path(model[1]), dims))
+                self.add(load_workload(Path(model[1]), dims, self.given))
         else:
             parse_spec(member.source_key)
             self.add(load_workload(member.source_key, {}))

@@ -43,7 +43,7 @@ def write_report(
     is_description = target is not None and target.strip().lower().endswith(".toml")
     originals = Originals(members, open_target(target, 1) if is_description else None)
     if workload is not None and wanted.source_key is not None:
-        originals.add(load_workload(workload, dims or {}))
+        originals.add(load_workload(workload, dims or {}, originals.given))
     # One task of a model says nothing of where that model's time goes.
     models = [m for m in members if wanted.source_key in (None, m.source_key)]
     models = models if wanted.workload_ids is None else []

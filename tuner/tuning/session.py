@@ -91,7 +91,7 @@ def tune(
         )
         spaces = SpaceOptions.parse(str(space), measurer.target, winograd=winograd)
         stack.enter_context(spaces.blaming_user_code())
-        loaded = [load_workload(workload, dims or {}) for workload in workloads]
+        loaded = [load_workload(workload, dims or {}, measurer.target) for workload in workloads]
         for each in (task for workload in loaded for task in workload.tasks):
             require_memory(each.task, each.record.label)
         store = stack.enter_context(open_store(db, create=True))

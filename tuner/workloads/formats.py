@@ -7,7 +7,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class WorkloadFile:
-    """`member` is the NAME of `FILE.py:NAME`."""
+    """A file that holds a workload, with its sizes. `member` is the NAME of `FILE.py:NAME`."""
 
     path: Path
     member: str | None = None
@@ -15,17 +15,17 @@ class WorkloadFile:
 
 
 @dataclass(frozen=True)
-class Format:
-    """`module` has a function `read(file: WorkloadFile) -> Graph`, and may need an extra."""
+class WorkloadFormat:
+    """A kind of file. `module` has its `read(file: WorkloadFile)`, and may need an extra."""
 
     module: str
     extra: str | None = None
 
 
 FORMATS = {
-    ".py": Format("tuner.workloads.python_file"),
-    ".onnx": Format("tuner.workloads.onnx.reader", extra="onnx"),
-    ".tflite": Format("tuner.workloads.tflite.reader", extra="tflite"),
+    ".py": WorkloadFormat("tuner.workloads.python_file"),
+    ".onnx": WorkloadFormat("tuner.workloads.onnx.reader", extra="onnx"),
+    ".tflite": WorkloadFormat("tuner.workloads.tflite.reader", extra="tflite"),
     # The reader answers the binary forms with the command that turns them into text.
-    **dict.fromkeys((".mlir", ".mlirbc", ".tosa"), Format("tuner.workloads.tosa.reader")),
+    **dict.fromkeys((".mlir", ".mlirbc", ".tosa"), WorkloadFormat("tuner.workloads.tosa.reader")),
 }

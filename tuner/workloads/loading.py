@@ -10,11 +10,15 @@ from tvm import s_tir
 
 from db.records import SourceRecord
 from search_spaces import ir
+from search_spaces.target import Target
 from search_spaces.task import Task
 from tuner.errors import InputError
 from tuner.graph.description import describe
 from tuner.graph.identity import workload_id
 from tuner.graph.memory import check_fits_memory
+from tuner.graph.operator_graph import OperatorGraph
+from tuner.graph.passes.context import GraphChoices, PassContext
+from tuner.graph.passes.pipeline import lower_graph
 from tuner.graph.task_graph import DistinctTask, Graph, Step, Workload
 from tuner.workloads.formats import FORMATS, WorkloadFile
 from tuner.workloads.python_file import graph_of_object
@@ -22,25 +26,47 @@ from tuner.workloads.source import check_dims, identify
 from tuner.workloads.spec_graph import graph_of_spec
 
 
-def load_workload(workload: str | os.PathLike[str] | Any, dims: Mapping[str, int]) -> Workload:
-    """`workload` is a spec, a file, a PrimFunc or an IRModule. `dims` sets symbolic sizes."""
+def load_workload(
+    workload: str | os.PathLike[str] | Any,
+    dims: Mapping[str, int],
+    target: Target | None = None,
+    choices: GraphChoices | None = None,
+) -> Workload:
+    """`workload` is a spec, a file, a PrimFunc or an IRModule. `dims` sets symbolic sizes.
+
+    A model's tasks may depend on the target. That of a spec or a lone function does not.
+    """
+    context = PassContext(target, choices or GraphChoices(), dims)
     if isinstance(workload, str | os.PathLike):
         source = identify(workload, dims)
         origin = source.origin
-        graph = _read_file(origin) if isinstance(origin, WorkloadFile) else graph_of_spec(origin)
-        key, name, tasks = source.key, source.name, _distinct_tasks(graph)
-    else:
-        check_dims(dims)
-        graph = graph_of_object(workload, dims, "the workload")
-        tasks = _distinct_tasks(graph)
-        key, name = _key_of_tasks(tasks), _name_of_tasks(tasks)
+        read = _read_file(origin) if isinstance(origin, WorkloadFile) else graph_of_spec(origin)
+        return _lowered(read, context, (source.key, source.name))
+    check_dims(dims)
+    return _lowered(graph_of_object(workload, dims, "the workload"), context, None)
+
+
+def lower_again(workload: Workload, context: PassContext) -> Workload:
+    """The same workload for another target, other choices or other sizes of its ranges."""
+    if workload.operators is None:
+        return workload
+    return _lowered(workload.operators, context, (workload.source.key, workload.source.name))
+
+
+def _lowered(
+    read: OperatorGraph | Graph, context: PassContext, known_as: tuple[str, str] | None
+) -> Workload:
+    operators = read if isinstance(read, OperatorGraph) else None
+    graph = lower_graph(read, context) if isinstance(read, OperatorGraph) else read
+    tasks = _distinct_tasks(graph)
+    key, name = known_as or (_key_of_tasks(tasks), _name_of_tasks(tasks))
     if not tasks:
         raise InputError(f"{name} only passes on inputs and constants; give a model that computes")
     counts = tuple((task.record, len(task.steps)) for task in tasks)
-    return Workload(SourceRecord(key, name, counts), graph, tasks)
+    return Workload(SourceRecord(key, name, counts), graph, tasks, operators)
 
 
-def _read_file(file: WorkloadFile) -> Graph:
+def _read_file(file: WorkloadFile) -> OperatorGraph | Graph:
     suffix = file.path.suffix.lower()
     kind = FORMATS[suffix]
     try:

@@ -8,6 +8,7 @@ from tvm import relax, tirx
 
 from tuner.errors import InputError
 from tuner.graph.function_graph import graph_of_task
+from tuner.graph.operator_graph import OperatorGraph
 from tuner.graph.task_graph import Graph
 from tuner.workloads.formats import WorkloadFile
 from tuner.workloads.prim_funcs import task_of_prim_func
@@ -18,7 +19,7 @@ from tuner.workloads.user_code import import_file
 KINDS = (tirx.PrimFunc, relax.Function, tvm.IRModule)
 
 
-def read(file: WorkloadFile) -> Graph:
+def read(file: WorkloadFile) -> OperatorGraph | Graph:
     """NAME is a variable of the file, a function of a module in it, or `Module.function`."""
     members = {k: v for k, v in vars(import_file(file.path)).items() if isinstance(v, KINDS)}
     if not members:
@@ -36,7 +37,7 @@ def read(file: WorkloadFile) -> Graph:
     return graph_of_object(module, file.dims, where)
 
 
-def graph_of_object(workload: Any, dims: Mapping[str, int], where: str) -> Graph:
+def graph_of_object(workload: Any, dims: Mapping[str, int], where: str) -> OperatorGraph | Graph:
     if not isinstance(workload, KINDS):
         raise InputError(
             f"a {type(workload).__name__} is not a workload; give a spec, a path, a PrimFunc or "
@@ -48,7 +49,9 @@ def graph_of_object(workload: Any, dims: Mapping[str, int], where: str) -> Graph
     return _graph_of_function(workload, tvm.IRModule(), dims, where)
 
 
-def _graph_of_function(function: Any, module: Any, dims: Mapping[str, int], where: str) -> Graph:
+def _graph_of_function(
+    function: Any, module: Any, dims: Mapping[str, int], where: str
+) -> OperatorGraph | Graph:
     if isinstance(function, relax.Function):
         return graph_of_relax(module, function, dims, where)
     if not isinstance(function, tirx.PrimFunc):

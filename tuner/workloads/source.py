@@ -15,28 +15,30 @@ from tuner.workloads.specs import LARGEST_SIZE, OPS, Spec, parse_spec, spell
 
 
 @dataclass(frozen=True)
-class Source:
-    """`key` is what the database knows it by: a normalised spec, or a file's hash and its dims."""
+class WorkloadSource:
+    """A workload that is not read yet. `key` is a normalised spec, or a file's hash and dims."""
 
     key: str
     name: str
     origin: Spec | WorkloadFile
 
 
-def identify(workload: str | os.PathLike[str], dims: Mapping[str, int]) -> Source:
+def identify(workload: str | os.PathLike[str], dims: Mapping[str, int]) -> WorkloadSource:
     """A spec has no symbolic sizes, so it ignores `dims`, which may be meant for another file."""
     check_dims(dims)
     text = os.fspath(workload)
     if isinstance(workload, str) and _is_spec(text):
         spec = parse_spec(text)
-        return Source(spell(spec), spell(spec), spec)
+        return WorkloadSource(spell(spec), spell(spec), spec)
     named = re.fullmatch(r"(.+\.py)\s*:\s*([^/\\:]*?)\s*", text, re.IGNORECASE)
     path, member = (named[1], named[2] or None) if named else (text, None)
     file = WorkloadFile(expand_home(path), member, dict(dims))
     ending = f":{member}" if member else ""
     if dims:
         ending += f" ({', '.join(f'{name}={size}' for name, size in sorted(dims.items()))})"
-    return Source(f"sha256:{_content_hash(file.path)}{ending}", file.path.name + ending, file)
+    return WorkloadSource(
+        f"sha256:{_content_hash(file.path)}{ending}", file.path.name + ending, file
+    )
 
 
 def check_dims(dims: Mapping[str, int]) -> None:

@@ -8,10 +8,11 @@ from tvm import tirx
 from search_spaces import ir
 from search_spaces.ir import Buffer
 from search_spaces.stages import Stage
-from tuner.graph import operators
+from tuner.graph import loop_nests
 from tuner.graph.formulas import compute, follow, literal, load, new_buffer, task_of
 from tuner.graph.function_graph import graph_of_task
-from tuner.graph.operators import Window, widened
+from tuner.graph.loop_nests import widened
+from tuner.graph.shapes import Window
 from tuner.graph.task_graph import Graph
 from tuner.workloads.specs import AddSpec, Conv2dSpec, MatmulSpec, Spec
 
@@ -31,7 +32,7 @@ def _matmul(spec: MatmulSpec) -> Graph:
     a = new_buffer("a", (*batch, spec.m, spec.k), spec.dtype)
     b = new_buffer("b", (*batch, spec.k, spec.n), spec.dtype)
     variables, constants = ([a], [b]) if spec.const_b else ([a, b], [])
-    return _with_epilogue(spec, variables, constants, [operators.matmul(a, b, batch)], -1)
+    return _with_epilogue(spec, variables, constants, [loop_nests.matmul(a, b, batch)], -1)
 
 
 def _conv2d(spec: Conv2dSpec) -> Graph:
@@ -40,7 +41,7 @@ def _conv2d(spec: Conv2dSpec) -> Graph:
     x = new_buffer("x", [sizes[name] for name in axes], spec.dtype)
     w = new_buffer("w", (spec.k, spec.c // spec.groups, *spec.window), spec.dtype)
     rows, columns = (Window(n, spec.stride, spec.dilation, spec.pad, spec.pad) for n in spec.window)
-    stages = operators.conv2d(
+    stages = loop_nests.conv2d(
         x, w, rows, columns, groups=spec.groups, x_axes=axes, result_axes=axes.replace("c", "k")
     )
     return _with_epilogue(spec, [x], [w], stages, axes.index("c"))

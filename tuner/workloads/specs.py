@@ -18,6 +18,8 @@ OTHER_SPELLINGS = {"fp32": "float32", "f32": "float32", "i8": "int8", "gemm": "m
 
 @dataclass(frozen=True)
 class MatmulSpec:
+    """A matrix product, as its spec gives it."""
+
     m: int
     n: int
     k: int
@@ -30,6 +32,8 @@ class MatmulSpec:
 
 @dataclass(frozen=True)
 class Conv2dSpec:
+    """A convolution, as its spec gives it."""
+
     c: int
     h: int
     w: int
@@ -70,6 +74,8 @@ class Conv2dSpec:
 
 @dataclass(frozen=True)
 class AddSpec:
+    """An elementwise sum, as its spec gives it."""
+
     m: int
     n: int
     dtype: str = "float32"

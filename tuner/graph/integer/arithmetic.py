@@ -20,7 +20,7 @@ from tuner.graph.integer.rescale import (
     saturated,
     within_bounds,
 )
-from tuner.graph.integer.scales import Array, Encoding, Scale, every_value
+from tuner.graph.integer.scales import Array, OutputQuantization, Scale, every_value
 from tuner.graph.network import Network
 
 # The usual shift comes first, so that most sums of one shape are one task.
@@ -49,7 +49,9 @@ class Term:
         return self.sign * values
 
 
-def add(network: Network, left: Term, right: Term, scale: Scale, output: Encoding) -> Buffer:
+def add(
+    network: Network, left: Term, right: Term, scale: Scale, output: OutputQuantization
+) -> Buffer:
     """`scale(left + right)`.
 
     As defined, that takes three roundings. There are only 65,536 pairs of inputs, so a single
@@ -103,7 +105,7 @@ def interpolate(network: Network, x: Buffer, table: Array) -> Buffer:
 
 
 def quantize(
-    network: Network, x: Buffer, scale: float, output: Encoding, *, to_even: bool
+    network: Network, x: Buffer, scale: float, output: OutputQuantization, *, to_even: bool
 ) -> Buffer:
     """Halves go to the even neighbour, or else away from zero."""
 
@@ -133,7 +135,7 @@ def _scaled(network: Network, term: Term) -> Sums:
 
 
 def _linear_fit(
-    left: Term, right: Term, scale: Scale, results: Array, output: Encoding
+    left: Term, right: Term, scale: Scale, results: Array, output: OutputQuantization
 ) -> tuple[int, tuple[int, int, int]] | None:
     a, b = (every_value(ir.dtype_of(term.tensor)) for term in (left, right))
     slopes = [term.slope * scale.factor.item() for term in (left, right)]

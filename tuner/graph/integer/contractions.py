@@ -15,23 +15,21 @@ from tuner.graph import basics, layers
 from tuner.graph.integer.rescale import Sums
 from tuner.graph.integer.scales import Array
 from tuner.graph.network import Network
-from tuner.graph.operators import Window
+from tuner.graph.shapes import Window
 
 
 def conv2d(
     network: Network, x: Buffer, zero_point: int, weights: Array, windows: Sequence[Window]
 ) -> Sums:
     """`x` is NHWC. `weights` are OIHW, less their own zero points. Padding is the real zero."""
-    groups = basics.check_convolution(x, weights.shape, windows)
     fits_bytes = weights.min() >= -128 and weights.max() <= 127
     stored = network.constant(weights.astype(np.int8 if fits_bytes else np.int16))
-    tensor = layers.conv2d(network, x, stored, (windows[0], windows[1]), groups, zero_point)
+    tensor = layers.conv2d(network, x, stored, (windows[0], windows[1]), zero_point)
     return _with_bounds(tensor, x, zero_point, weights.reshape(len(weights), -1).T)
 
 
 def dense(network: Network, x: Buffer, zero_point: int, weights: Array) -> Sums:
     """`x @ weights`, for constant weights that are less their own zero points."""
-    basics.check_product(ir.shape_of(x), weights.shape)
     # Weights of one column span at most 256 values, so some shift makes bytes of them.
     excess = np.maximum(weights.max(axis=-2, keepdims=True) - 127, 0)
     excess += np.minimum(weights.min(axis=-2, keepdims=True) + 128, 0)
@@ -45,11 +43,11 @@ def dense(network: Network, x: Buffer, zero_point: int, weights: Array) -> Sums:
     return _with_bounds(tensor, x, zero_point, weights)
 
 
-def matmul(network: Network, a: Buffer, a_zero: int, b: Buffer, b_zero: int) -> Sums:
-    """NumPy's matmul of `a - a_zero` and `b - b_zero`, either of which may depend on inputs."""
+def matmul(network: Network, a: Buffer, a_zero: int, b: Buffer, b_zeros: Array | int) -> Sums:
+    """NumPy's matmul of `a - a_zero` and `b - b_zeros`, either of which may depend on inputs."""
     if (weights := network.data_of(b)) is not None:
-        return dense(network, a, a_zero, centred(weights, b_zero))
-    basics.check_product(ir.shape_of(a), ir.shape_of(b))
+        return dense(network, a, a_zero, centred(weights, b_zeros))
+    b_zero = int(np.asarray(b_zeros).item())
     corrections = [
         (basics.reduce_axes(network, operand, [axis], "sum"), zero)
         for operand, axis, zero in ((a, -1, b_zero), (b, -2, a_zero))

@@ -12,7 +12,7 @@ from search_spaces.ir import Buffer, Expr
 from tuner.graph import basics
 from tuner.graph.integer.rescale import Sums, saturated
 from tuner.graph.network import Network
-from tuner.graph.operators import Window
+from tuner.graph.shapes import Window, window_counts
 
 
 def window_sums(network: Network, x: Buffer, zero_point: int, windows: Sequence[Window]) -> Sums:
@@ -21,13 +21,11 @@ def window_sums(network: Network, x: Buffer, zero_point: int, windows: Sequence[
     return replace(sums, tensor=basics.pool(network, x, windows, "sum", zero_point))
 
 
-def axis_sums(
-    network: Network, x: Buffer, zero_point: int, axes: Sequence[int]
-) -> tuple[Sums, int]:
-    """Of a tensor less its zero point, with the number of terms in each sum."""
+def axis_sums(network: Network, x: Buffer, zero_point: int, axes: Sequence[int]) -> Sums:
+    """Of a tensor less its zero point."""
     total = basics.reduce_axes(network, x, axes, "sum")
     count = math.prod(ir.shape_of(x)) // math.prod(ir.shape_of(total))
-    return replace(Sums.of(x, zero_point, count), tensor=total), count
+    return replace(Sums.of(x, zero_point, count), tensor=total)
 
 
 def rounded_average(network: Network, x: Buffer, windows: Sequence[Window]) -> Buffer:
@@ -37,7 +35,7 @@ def rounded_average(network: Network, x: Buffer, windows: Sequence[Window]) -> B
         nudged = tirx.Select(total < 0, total - (count >> 1), total + (count >> 1))
         return saturated(tirx.truncdiv(nudged, count), ir.dtype_of(x))
 
-    counts = network.constant(basics.window_counts(x, windows).astype(np.int32))
+    counts = network.constant(window_counts(ir.shape_of(x), windows).astype(np.int32))
     return basics.pointwise(
         network, "mean", formula, basics.pool(network, x, windows, "sum"), counts
     )

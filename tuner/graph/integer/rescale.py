@@ -19,10 +19,10 @@ from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
 from tuner.graph.basics import clamped, limits_of, pointwise
 from tuner.graph.formulas import literal
-from tuner.graph.integer.scales import Array, Encoding, Scale, scale_equal_to
+from tuner.graph.integer.scales import Array, OutputQuantization, Scale, scale_equal_to
 from tuner.graph.network import Network
 
-INT32 = Encoding.of("int32")
+INT32 = OutputQuantization.of("int32")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Sums:
         return Sums(self.tensor, self.offset + more, self.low + more, self.high + more)
 
 
-def rescale(network: Network, sums: Sums, scale: Scale, output: Encoding) -> Buffer:
+def rescale(network: Network, sums: Sums, scale: Scale, output: OutputQuantization) -> Buffer:
     return within_bounds(network, _rescaled(network, sums, scale, output), output)
 
 
@@ -57,7 +57,9 @@ def rescale_wide(network: Network, sums: Sums, scale: Scale) -> Sums:
     return Sums(tensor, np.zeros((), np.int64), np.minimum(*ends), np.maximum(*ends))
 
 
-def rescale_as_float64(network: Network, sums: Sums, factor: Array, output: Encoding) -> Buffer:
+def rescale_as_float64(
+    network: Network, sums: Sums, factor: Array, output: OutputQuantization
+) -> Buffer:
     """`round(x * factor)` as float64 computes it, in integers unless no multiplier does that."""
     if (scale := scale_equal_to(factor, output)) is not None:
         return rescale(network, sums, scale, output)
@@ -65,14 +67,14 @@ def rescale_as_float64(network: Network, sums: Sums, factor: Array, output: Enco
 
     def formula(x: Expr, offset: Expr, fraction: Expr) -> Expr:
         product = (x + offset).astype("float64") * (fraction * literal(unit, "float64"))
-        return rounded_away(product, Encoding.of(output.dtype, output.zero_point))
+        return rounded_away(product, OutputQuantization.of(output.dtype, output.zero_point))
 
     constants = _parameter(network, sums.offset), network.parameter(factor / unit)
     result = pointwise(network, "rescale", formula, sums.tensor, *constants)
     return within_bounds(network, result, output)
 
 
-def rounded_away(value: Expr, output: Encoding) -> Expr:
+def rounded_away(value: Expr, output: OutputQuantization) -> Expr:
     """Encodes a float, with halves going away from zero."""
     dtype = ir.dtype_of(value)
     near = clamped(value, output.low - output.zero_point, output.high - output.zero_point)
@@ -94,7 +96,7 @@ def saturated(value: Expr, dtype: str) -> Expr:
     return clamped(value, *limits_of(dtype)).astype(dtype)
 
 
-def within_bounds(network: Network, tensor: Buffer, output: Encoding) -> Buffer:
+def within_bounds(network: Network, tensor: Buffer, output: OutputQuantization) -> Buffer:
     """An activation's bounds are parameters, so that layers of one shape share a task."""
     ends = zip(
         (tirx.Max, tirx.Min), (output.low, output.high), limits_of(output.dtype), strict=True
@@ -110,11 +112,14 @@ def within_bounds(network: Network, tensor: Buffer, output: Encoding) -> Buffer:
     return pointwise(network, "clip", formula, tensor, *bounds) if bounds else tensor
 
 
-def _rescaled(network: Network, sums: Sums, scale: Scale, output: Encoding) -> Buffer:
+def _rescaled(network: Network, sums: Sums, scale: Scale, output: OutputQuantization) -> Buffer:
     offset, low, high, multiplier, shift = np.broadcast_arrays(
         sums.offset, INT32(sums.low), INT32(sums.high), scale.multiplier, scale.shift
     )
-    sums, scale = Sums(sums.tensor, offset, low, high), Scale(multiplier, shift, scale.double)
+    sums, scale = (
+        Sums(sums.tensor, offset, low, high),
+        Scale(multiplier, shift, scale.double_rounding),
+    )
     reach = np.maximum(-low, high)
     is_whole = not (multiplier & ((1 << shift) - 1)).any()
     if is_whole and scale.multiplier.size == 1 and (reach * (multiplier >> shift) < 2**30).all():
@@ -123,18 +128,22 @@ def _rescaled(network: Network, sums: Sums, scale: Scale, output: Encoding) -> B
     first = output(scale(low))
     is_fixed = first == output(scale(high))
     sums = replace(sums, offset=np.where(is_fixed, 0, offset))
-    scale = Scale(np.where(is_fixed, 0, multiplier), np.where(is_fixed, 33, shift), scale.double)
+    scale = Scale(
+        np.where(is_fixed, 0, multiplier), np.where(is_fixed, 33, shift), scale.double_rounding
+    )
     zero_point = np.where(is_fixed, first, output.zero_point)
     # Below an activation that starts at zero, it does not matter how a negative product rounds.
-    by_sign = scale.double and output.low < output.zero_point and bool((shift > 31).any())
-    lift = max(2 * scale.double, 33 - int(scale.shift.min()), 0)
+    by_sign = scale.double_rounding and output.low < output.zero_point and bool((shift > 31).any())
+    lift = max(2 * scale.double_rounding, 33 - int(scale.shift.min()), 0)
     fits = (np.where(is_fixed, 0, reach) << lift < 2**31).all() and scale.shift.max() + lift < 62
     if fits and (np.abs(zero_point) < 2**16).all():
         return _in_32_bits(network, sums, scale, zero_point, output.dtype, by_sign, lift)
     return _in_64_bits(network, sums, scale, zero_point, output.dtype, by_sign)
 
 
-def _by_whole_factor(network: Network, sums: Sums, factor: int, output: Encoding) -> Buffer:
+def _by_whole_factor(
+    network: Network, sums: Sums, factor: int, output: OutputQuantization
+) -> Buffer:
     offset = sums.offset.item()
     if factor == 1 and offset == -output.zero_point and ir.dtype_of(sums.tensor) == output.dtype:
         return sums.tensor

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tuner.graph.basics import Unsupported, require
+from tuner.graph.errors import Unsupported, require
 
 Array = NDArray[Any]
 SHIFTS = range(1, 63)
@@ -14,18 +14,18 @@ SHIFTS = range(1, 63)
 
 @dataclass(frozen=True, eq=False)
 class Scale:
-    """`multiplier / 2**shift`, for a tensor or for each channel.
+    """A fixed-point factor `multiplier / 2**shift`, for a tensor or for each channel.
 
-    A product is rounded half up. With `double`, it is first rounded to a multiple of 2**31, and
-    what is left of the shift rounds half away from zero.
+    A product is rounded half up. With `double_rounding`, it is first rounded to a multiple of
+    2**31, and what is left of the shift rounds half away from zero.
     """
 
     multiplier: Array
     shift: Array
-    double: bool = False
+    double_rounding: bool = False
 
     @classmethod
-    def near(cls, factor: ArrayLike, *, double: bool = False) -> "Scale":
+    def near(cls, factor: ArrayLike, *, double_rounding: bool = False) -> "Scale":
         """The nearest with a multiplier of 31 bits. A factor below 2**-32 becomes 0."""
         fraction, exponent = np.frexp(np.asarray(factor, np.float64))
         multiplier = round_away(fraction * 2.0**31).astype(np.int64)
@@ -34,7 +34,9 @@ class Scale:
         if not np.isfinite(fraction).all() or (shift < SHIFTS[0]).any():
             raise Unsupported("with scales that are 2**30 or more apart")
         vanishes = shift > SHIFTS[-1]
-        return cls(np.where(vanishes, 0, multiplier), np.where(vanishes, 31, shift), double)
+        return cls(
+            np.where(vanishes, 0, multiplier), np.where(vanishes, 31, shift), double_rounding
+        )
 
     @property
     def factor(self) -> Array:
@@ -42,7 +44,7 @@ class Scale:
 
     def addend(self, *, negative: bool) -> Array:
         """What rounding adds to a product of that sign before the shift."""
-        nudge = (-(2**30) if negative else 2**30) * (self.double & (self.shift > 31))
+        nudge = (-(2**30) if negative else 2**30) * (self.double_rounding & (self.shift > 31))
         return np.asarray((np.int64(1) << (self.shift - 1)) + nudge)
 
     def __call__(self, x: ArrayLike) -> Array:
@@ -52,8 +54,8 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Encoding:
-    """How results are stored: `zero_point` is added, and they are kept from `low` to `high`."""
+class OutputQuantization:
+    """The form of stored results: `zero_point` is added, and they stay from `low` to `high`."""
 
     dtype: str
     zero_point: int
@@ -61,14 +63,14 @@ class Encoding:
     high: int
 
     @classmethod
-    def of(cls, dtype: str, zero_point: int = 0) -> "Encoding":
+    def of(cls, dtype: str, zero_point: int = 0) -> "OutputQuantization":
         limits = np.iinfo(dtype)
         require(limits.min <= zero_point <= limits.max, f"{zero_point} is no zero point of {dtype}")
         return cls(dtype, int(zero_point), int(limits.min), int(limits.max))
 
-    def within(self, low: float, high: float) -> "Encoding":
+    def within(self, low: float, high: float) -> "OutputQuantization":
         least, most = (int(min(max(bound, self.low), self.high)) for bound in (low, high))
-        return Encoding(self.dtype, self.zero_point, least, most)
+        return OutputQuantization(self.dtype, self.zero_point, least, most)
 
     def __call__(self, values: ArrayLike) -> Array:
         return np.asarray(np.clip(np.add(values, self.zero_point), self.low, self.high))
@@ -85,7 +87,7 @@ def round_away(x: ArrayLike) -> Array:
     return np.asarray(whole + np.copysign(np.abs(x - whole) >= 0.5, x))
 
 
-def scale_equal_to(factor: Array, output: Encoding) -> Scale | None:
+def scale_equal_to(factor: Array, output: OutputQuantization) -> Scale | None:
     """A scale that encodes every int32 `x` just as `round_away(x * factor)` in float64 does.
 
     Both are rising staircases, so it is enough to compare them on either side of each step.

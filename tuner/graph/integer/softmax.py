@@ -14,11 +14,11 @@ from tvm import tirx
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
 from search_spaces.stages import Stage
-from tuner.graph.basics import Unsupported, clamped
+from tuner.graph.basics import clamped
 from tuner.graph.formulas import compute, literal, load, new_buffer, reduce, task_of
 from tuner.graph.integer.fixed_point import FIRST_GUESS, exp_of_negative, times
 from tuner.graph.integer.rescale import saturated
-from tuner.graph.integer.scales import Array, Encoding, Scale
+from tuner.graph.integer.scales import Array, OutputQuantization, Scale
 from tuner.graph.network import Network
 
 ONE = 2**31 - 1
@@ -44,11 +44,9 @@ def softmax(network: Network, x: Buffer, step: float, dtype: str) -> Buffer:
 
 
 def softmax_to_scale(
-    network: Network, x: Buffer, step: float, result_step: float, output: Encoding
+    network: Network, x: Buffer, step: float, result_step: float, output: OutputQuantization
 ) -> Buffer:
     """The true softmax, rounded once, for a result of any scale."""
-    if result_step < 2.0**-20:
-        raise Unsupported("with a scale below 2**-20")
     rows = _Rows(x)
     total = rows.sum(rows.width, rows.exponential)
     whole = _wide(round(2**42 / result_step))
@@ -112,8 +110,6 @@ def _inverse(rows: _Rows, half: Element) -> Element:
 
 def _exponentials(step: float) -> Array:
     """`exp(-distance * step)` for each distance."""
-    if step <= 2.0**-26:
-        raise Unsupported("with a scale below 2**-26")
     scale = Scale.near(min(step * 2**26, ONE) / 2**31)
     left_shift = 62 - scale.shift.item()
     distances = np.arange(256, dtype=np.int64)

@@ -9,14 +9,14 @@ import numpy as np
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
-from tuner.graph.basics import Unsupported, require
-from tuner.graph.integer.scales import Array, Encoding
-from tuner.graph.operators import Window
+from tuner.graph.errors import Unsupported, require
+from tuner.graph.integer.scales import Array, OutputQuantization
+from tuner.graph.shapes import Window
 
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
-    """`dtype` is None where the model leaves it to the tensor."""
+    """The scales and zero points of a tensor. `dtype` is None where the tensor decides it."""
 
     scales: Array
     zero_points: Array
@@ -46,8 +46,11 @@ class Quantization:
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
-    """An input or a result that is not quantized has None. `bounds` are a fused activation's."""
+class QuantizedLayer:
+    """An operator with the quantization of its inputs and its result, or None for floats.
+
+    `bounds` are those of a fused activation.
+    """
 
     name: str
     attributes: Mapping[str, Any]
@@ -66,8 +69,10 @@ class Layer:
             raise Unsupported("with a float result")
         return self.result
 
-    def output(self, like: Buffer) -> Encoding:
-        whole = Encoding.of(self.target.dtype or ir.dtype_of(like), self.target.zero_point)
+    def output(self, like: Buffer) -> OutputQuantization:
+        whole = OutputQuantization.of(
+            self.target.dtype or ir.dtype_of(like), self.target.zero_point
+        )
         return whole.within(*np.rint(np.divide(self.bounds, self.target.scale)) + whole.zero_point)
 
     def windows(self, image: Sequence[int], taps: Sequence[int]) -> list[Window]:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from tuner.graph.basics import Unsupported, require
+from tuner.graph.errors import Unsupported, require
 from tuner.graph.integer.scales import Array
 from tuner.workloads.onnx.kernels import KERNELS
-from tuner.workloads.onnx.layer import Layer, Quantization
+from tuner.workloads.onnx.layer import Quantization, QuantizedLayer
 from tuner.workloads.onnx.qoperators import QOPERATORS, spelled_out
 
 #: The type of our nodes. Their attribute `layer` is a position in `Matches.layers`.
@@ -33,7 +33,9 @@ MOVERS = {
 
 @dataclass(frozen=True)
 class Matches:
-    layers: list[Layer]
+    """The integer layers that were found, and the operators that were refused."""
+
+    layers: list[QuantizedLayer]
     refused: list[str]
 
 
@@ -57,6 +59,8 @@ class _Stored:
 
 
 class _Matcher:
+    """One walk over a graph's nodes that replaces its integer layers."""
+
     def __init__(self, graph: Any, opset: int) -> None:
         self.matches, self._opset = Matches([], []), opset
         self._outputs = {output.name for output in graph.output}
@@ -96,10 +100,14 @@ class _Matcher:
         stored = [self._stored.get(value) for value in inputs]
         if name == "DequantizeLinear":
             source = self._stored[node.output[0]] = _Stored(inputs[0], self._quantization(node))
-            return [self._node(Layer(name, {}, (source.quantization,), None), inputs[:1], node)]
+            return [
+                self._node(QuantizedLayer(name, {}, (source.quantization,), None), inputs[:1], node)
+            ]
         if name == "QuantizeLinear":
             before = stored[0].quantization if stored[0] else None
-            layer = Layer("Identity" if before else name, {}, (before,), self._quantization(node))
+            layer = QuantizedLayer(
+                "Identity" if before else name, {}, (before,), self._quantization(node)
+            )
             return [self._node(layer, [stored[0].name if stored[0] else inputs[0]], node)]
         if not any(stored):
             return [node]
@@ -121,7 +129,7 @@ class _Matcher:
         nodes = [_reading(node, source.name, [*moved, *node.output[len(moved) :]])]
         for name, integers in zip(results, moved, strict=True):
             self._stored[name] = _Stored(integers, source.quantization)
-            layer = Layer("DequantizeLinear", {}, (source.quantization,), None)
+            layer = QuantizedLayer("DequantizeLinear", {}, (source.quantization,), None)
             nodes.append(self._node(layer, [integers], helper.make_node("", [], [name])))
         return nodes
 
@@ -145,7 +153,7 @@ class _Matcher:
         self._absorbed.update(later.output[0] for later in tail)
         attributes = {"opset": self._opset} | _attributes(node)
         quantizations = tuple(s.quantization if s else None for s in stored)
-        layer = Layer(kernel, attributes, quantizations, result, bounds)
+        layer = QuantizedLayer(kernel, attributes, quantizations, result, bounds)
         sources = [s.name if s else value for value, s in zip(inputs, stored, strict=True)]
         return [self._node(layer, sources, tail[-1] if tail else node)]
 
@@ -212,14 +220,14 @@ class _Matcher:
             raise Unsupported(f"with {what} that the model computes")
         return numpy_helper.to_array(self._tensors[name])
 
-    def _node(self, layer: Layer, inputs: Sequence[str], like: Any) -> Any:
+    def _node(self, layer: QuantizedLayer, inputs: Sequence[str], like: Any) -> Any:
         self.matches.layers.append(layer)
         position = len(self.matches.layers) - 1
-        return helper.make_node(LAYER_NODE, inputs, like.output[:1], layer=position)
+        return helper.make_node(LAYER_NODE, inputs, like.output[:1], like.name, layer=position)
 
 
 def _reading(node: Any, first: str, outputs: Sequence[str]) -> Any:
-    copy = helper.make_node(node.op_type, [first, *node.input[1:]], outputs)
+    copy = helper.make_node(node.op_type, [first, *node.input[1:]], outputs, node.name)
     copy.attribute.extend(node.attribute)
     return copy
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import helper
 
-from tuner.graph.basics import require
+from tuner.graph.errors import require
 
 # The float operator, where each operand's (tensor, scale, zero point) start, where the result's
 # scale and zero point are, and where the int32 bias is.

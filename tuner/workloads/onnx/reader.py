@@ -12,8 +12,8 @@ from onnx import external_data_helper
 
 from search_spaces.errors import tvm_reason
 from tuner.errors import InputError
-from tuner.graph.basics import Malformed, Unsupported
-from tuner.graph.task_graph import Graph
+from tuner.graph.errors import Malformed, Unsupported
+from tuner.graph.operator_graph import OperatorGraph
 from tuner.workloads.dims import check_dims_match
 from tuner.workloads.formats import WorkloadFile
 from tuner.workloads.onnx.importer import Importer
@@ -25,7 +25,7 @@ from tuner.workloads.relax.reader import graph_of_relax
 LONGEST_REASON = 200
 
 
-def read(file: WorkloadFile) -> Graph:
+def read(file: WorkloadFile) -> OperatorGraph:
     where = str(file.path)
     model = _load(file)
     opsets = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
@@ -40,7 +40,14 @@ def read(file: WorkloadFile) -> Graph:
     module = _to_relax(importer, model.graph, opset, where)
     names = list(shapes), [output.name for output in model.graph.output]
     return graph_of_relax(
-        module, module["main"], {}, where, names=names, keep_kernels=False, externs=importer.externs
+        module,
+        module["main"],
+        {},
+        where,
+        names=names,
+        keep_kernels=False,
+        externs=importer.externs,
+        origins=importer.origins(model.graph, module["main"]),
     )
 
 

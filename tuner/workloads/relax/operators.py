@@ -1,6 +1,6 @@
 """The Relax operators that are not simply taken in TVM's own formulas.
 
-Each gets the network, the call and the values of its arguments: a buffer for a tensor, and a
+Each gets the builder, the call and the values of its arguments: a buffer for a tensor, and a
 tuple of ints for a shape. It returns None to leave the call to TVM after all.
 """
 
@@ -11,10 +11,14 @@ import numpy as np
 from tvm import tirx
 
 from search_spaces import ir
-from tuner.graph import layers
+from tuner.graph.builder import GraphBuilder
 from tuner.graph.formulas import compute, literal, load, numbered, reduce
-from tuner.graph.network import Network
-from tuner.graph.operators import Window
+from tuner.graph.operators.products import Conv, MatMul
+from tuner.graph.operators.reductions import (
+    BatchNorm,
+    LayerNorm,
+)
+from tuner.graph.shapes import Window, sum_dtype
 
 LONGEST_RUNNING_SUM = 1024
 
@@ -26,25 +30,25 @@ def static_shape(ty: Any) -> tuple[int, ...] | None:
     return tuple(int(extent) for extent in extents)
 
 
-def _reshape(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+def _reshape(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
     shape = static_shape(call.ty)
-    return None if shape is None else network.reshape(arguments[0], shape)
+    return None if shape is None else builder.reshape(arguments[0], shape)
 
 
-def _permute_dims(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+def _permute_dims(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
     rank = len(arguments[0].shape)
     axes = reversed(range(rank)) if call.attrs.axes is None else call.attrs.axes
-    return network.transpose(arguments[0], [int(axis) % rank for axis in axes])
+    return builder.transpose(arguments[0], [int(axis) % rank for axis in axes])
 
 
-def _convolution(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+def _convolution(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
     attrs, (x, w) = call.attrs, arguments
     image = "HW" if len(x.shape) == 4 else "W"
     if len(attrs.data_layout) != len(image) + 2 or not _has_usual_dtypes(call, arguments):
         return None
 
     def relaid(tensor: ir.Buffer, old: str, new: str) -> ir.Buffer:
-        return network.transpose(tensor, [str(old).index(letter) for letter in str(new)])
+        return builder.transpose(tensor, [str(old).index(letter) for letter in str(new)])
 
     x, w = relaid(x, attrs.data_layout, f"N{image}C"), relaid(w, attrs.kernel_layout, f"OI{image}")
     padding = list(map(int, attrs.padding))
@@ -52,46 +56,40 @@ def _convolution(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
         Window(taps, int(attrs.strides[i]), int(attrs.dilation[i]), *padding[i :: len(image)])
         for i, taps in enumerate(ir.shape_of(w)[2:])
     ]
-    if image == "W":
-        windows.insert(0, Window(1))
-        x = network.reshape(x, np.insert(ir.shape_of(x), 1, 1).tolist())
-        w = network.reshape(w, np.insert(ir.shape_of(w), 2, 1).tolist())
-    result = layers.conv2d(network, x, w, (windows[0], windows[1]), int(attrs.groups))
-    if image == "W":
-        result = network.reshape(result, np.delete(ir.shape_of(result), 1).tolist())
+    result = builder.add(Conv(tuple(windows)), x, w)
     return relaid(result, f"N{image}C", attrs.out_layout)
 
 
-def _matmul(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
-    return layers.matmul(network, *arguments) if _has_usual_dtypes(call, arguments) else None
+def _matmul(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
+    return builder.add(MatMul(), *arguments) if _has_usual_dtypes(call, arguments) else None
 
 
 def _has_usual_dtypes(call: Any, arguments: Sequence[Any]) -> bool:
     """Our sums have the type of their operands, or int32 for narrower integers."""
     operands = {ir.dtype_of(argument) for argument in arguments}
-    summed = {"int32" if dtype in ("int8", "uint8", "int16") else dtype for dtype in operands}
+    summed = {sum_dtype(dtype) for dtype in operands}
     return summed == {str(call.ty.dtype.dtype)}
 
 
-def _batch_norm(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+def _batch_norm(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
     attrs, (x, *statistics) = call.attrs, arguments
     if attrs.training or not (attrs.center and attrs.scale):
         return None
-    result = layers.batch_norm(network, x, statistics, int(attrs.axis), float(attrs.epsilon))
+    result = builder.add(BatchNorm(int(attrs.axis), float(attrs.epsilon)), x, *statistics)
     return [result, *statistics[2:]]
 
 
-def _layer_norm(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+def _layer_norm(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
     attrs, (x, gamma, beta) = call.attrs, arguments
     if ir.dtype_of(x) not in ("float32", "float64"):
         return None  # TVM sums shorter floats in float32
-    axes = [int(axis) % len(x.shape) for axis in attrs.axes]
-    gamma, beta = gamma if attrs.scale else None, beta if attrs.center else None
-    return layers.layer_norm(network, x, gamma, beta, axes, float(attrs.epsilon))
+    axes = tuple(int(axis) % len(x.shape) for axis in attrs.axes)
+    norm = LayerNorm(axes, float(attrs.epsilon), bool(attrs.scale), bool(attrs.center))
+    return builder.add(norm, x, *[gamma] * norm.scales, *[beta] * norm.shifts)
 
 
-def _take(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
-    """The network clamps the index. TVM's formula for this mode would print a warning."""
+def _take(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
+    """Lowering clamps the index. TVM's formula for this mode would print a warning."""
     table, indices = arguments
     if call.attrs.mode != "fast" or not isinstance(indices, tirx.Var):
         return None
@@ -101,13 +99,13 @@ def _take(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
     def element(*at: ir.Expr) -> ir.Expr:
         return load(table, [*at[:start], load(indices, at[start:end]), *at[end:]])
 
-    return network.add(compute("gather", numbered(static_shape(call.ty) or ()), element))
+    return builder.formula(compute("gather", numbered(static_shape(call.ty) or ()), element))
 
 
-def _cumsum(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
+def _cumsum(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
     """Each element sums its whole row under a mask, which suits rows of token positions."""
     shape, dtype = static_shape(call.ty) or (), str(call.ty.dtype.dtype)
-    x, axis = network.reshape(arguments[0], shape), int(call.attrs.axis or 0) % max(len(shape), 1)
+    x, axis = builder.reshape(arguments[0], shape), int(call.attrs.axis or 0) % max(len(shape), 1)
     if not shape or shape[axis] > LONGEST_RUNNING_SUM:
         return None
 
@@ -117,16 +115,16 @@ def _cumsum(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
         at[axis] = k
         return tirx.Select(counts, load(x, at).astype(dtype), literal(0, dtype))
 
-    return network.add(reduce("cumsum", numbered(shape), {"k": shape[axis]}, term))
+    return builder.formula(reduce("cumsum", numbered(shape), {"k": shape[axis]}, term))
 
 
-def _tensor_to_shape(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
-    data = network.data_of(arguments[0])
+def _tensor_to_shape(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
+    data = builder.data_of(arguments[0])
     return None if data is None else tuple(data.tolist())
 
 
-def _dynamic_slice(network: Network, call: Any, arguments: Sequence[Any]) -> Any:
-    x, bounds = arguments[0], [network.data_of(argument) for argument in arguments[1:]]
+def _dynamic_slice(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
+    x, bounds = arguments[0], [builder.data_of(argument) for argument in arguments[1:]]
     known = [bound.tolist() for bound in bounds if bound is not None]
     if len(known) < len(bounds):
         return None
@@ -135,10 +133,10 @@ def _dynamic_slice(network: Network, call: Any, arguments: Sequence[Any]) -> Any
     def element(*at: ir.Expr) -> ir.Expr:
         return load(x, [i * taken.step + taken.start for i, taken in zip(at, kept, strict=True)])
 
-    return network.add(compute("slice", numbered([len(taken) for taken in kept]), element))
+    return builder.formula(compute("slice", numbered([len(taken) for taken in kept]), element))
 
 
-OPERATORS: dict[str, Callable[[Network, Any, Sequence[Any]], Any]] = {
+OPERATORS: dict[str, Callable[[GraphBuilder, Any, Sequence[Any]], Any]] = {
     "reshape": _reshape,
     "flatten": _reshape,
     "squeeze": _reshape,
@@ -153,7 +151,7 @@ OPERATORS: dict[str, Callable[[Network, Any, Sequence[Any]], Any]] = {
     "nn.conv2d": _convolution,
     "nn.batch_norm": _batch_norm,
     "nn.layer_norm": _layer_norm,
-    "shape_of": lambda network, call, arguments: ir.shape_of(arguments[0]),
-    "shape_to_tensor": lambda network, call, values: network.constant(np.array(values[0], "int64")),
+    "shape_of": lambda builder, call, arguments: ir.shape_of(arguments[0]),
+    "shape_to_tensor": lambda builder, call, values: builder.constant(np.array(values[0], "int64")),
     "tensor_to_shape": _tensor_to_shape,
 }

@@ -1,4 +1,4 @@
-"""Reads a Relax function into a Network, one call at a time.
+"""Reads a Relax function into an operator graph, one call at a time.
 
 Each call's type is worked out anew from the values of its arguments, so a size that the module
 computes from other sizes is static here.
@@ -17,9 +17,11 @@ from search_spaces.errors import NotApplicable, tvm_reason
 from search_spaces.ir import Buffer, PrimFunc
 from search_spaces.stages import new_stage, read_stages
 from tuner.errors import InputError
+from tuner.graph.builder import GraphBuilder
+from tuner.graph.errors import Malformed, Unsupported
 from tuner.graph.formulas import INDEX, index
-from tuner.graph.network import Network
-from tuner.graph.task_graph import Graph
+from tuner.graph.operator_graph import OperatorGraph
+from tuner.graph.operators.general import OpaqueFunction
 from tuner.workloads.dims import check_dims_match
 from tuner.workloads.prim_funcs import with_shapes
 from tuner.workloads.refusals import unsupported_operators
@@ -27,8 +29,8 @@ from tuner.workloads.relax.operators import OPERATORS, static_shape
 
 # A buffer for a tensor, a tuple of ints for a shape, a list for a tuple, or a scalar expression.
 Value = Any
-# Adds to a network what a call by name stands for.
-Extern = Callable[[Network, Sequence[Buffer]], Buffer]
+# Adds to a builder what a call by name stands for.
+Extern = Callable[[GraphBuilder, Sequence[Buffer]], Buffer]
 
 
 def graph_of_relax(
@@ -40,22 +42,25 @@ def graph_of_relax(
     names: tuple[Sequence[str], Sequence[str]] | None = None,
     keep_kernels: bool = True,
     externs: Mapping[str, Extern] | None = None,
-) -> Graph:
+    origins: Mapping[Any, tuple[str, str]] | None = None,
+) -> OperatorGraph:
     """`entry` is a function of `module`. `names` are those of the inputs and of the outputs.
 
     With `keep_kernels`, the module's PrimFuncs are somebody's own work, and stay as written.
+    `origins` has the node and the tensor of another format that each variable stands for.
     """
-    network = Network()
+    builder = GraphBuilder()
     shapes = [_declared_shape(param, where) for param in entry.params]
     symbols = ir.collect(shapes, tirx.Var)
     check_dims_match(where, [str(symbol.name) for symbol in symbols], dims)
-    reader = _Reader(network, module, [], keep_kernels=keep_kernels)
+    reader = _RelaxReader(builder, module, [], keep_kernels=keep_kernels)
     reader.externs |= externs or {}
+    reader.origins = origins
     reader.values |= {symbol: index(dims[str(symbol.name)]) for symbol in symbols}
     input_names = names[0] if names else [str(param.name) for param in entry.params]
     try:
         inputs = [
-            network.input(name, reader.value_of(param.ty.shape), str(param.ty.dtype.dtype))
+            builder.input(name, reader.value_of(param.ty.shape), str(param.ty.dtype.dtype))
             for name, param in zip(input_names, entry.params, strict=True)
         ]
         outputs = reader.tensors_in(reader.run(entry, inputs))
@@ -70,7 +75,7 @@ def graph_of_relax(
     output_names = names[1] if names else [f"out{i}" for i in range(len(outputs))]
     if len(output_names) != len(outputs):
         raise InputError(f"{where} has an output that is a sequence; give each tensor its own")
-    return network.finish(list(zip(output_names, outputs, strict=True)))
+    return builder.finish(list(zip(output_names, outputs, strict=True)))
 
 
 def _declared_shape(param: Any, where: str) -> Any:
@@ -83,19 +88,19 @@ def _declared_shape(param: Any, where: str) -> Any:
 
 
 class _Unreadable(Exception):
-    """Names an operator that cannot be read."""
+    """The error that names an operator that cannot be read."""
 
 
 class _EmptyResult(Exception):
-    """Names a layer that has no element to compute."""
+    """The error that names a layer that has no element to compute."""
 
 
-class _Reader:
-    """With `operator`, the module is TVM's expansion of that one operator."""
+class _RelaxReader:
+    """The reader of a module. With `operator`, that is TVM's expansion of one operator."""
 
     def __init__(
         self,
-        network: Network,
+        builder: GraphBuilder,
         module: Any,
         refused: list[str],
         operator: str | None = None,
@@ -104,8 +109,9 @@ class _Reader:
     ) -> None:
         self.values: dict[Any, Value] = {}
         self.externs: dict[str, Extern] = {}
+        self.origins: Mapping[Any, tuple[str, str]] | None = {}
         self.refused = refused
-        self._network = network
+        self._builder = builder
         self._module = module
         self._operator = operator
         self._keep_kernels = keep_kernels
@@ -125,7 +131,7 @@ class _Reader:
                 self._read_binding(binding)
             return self.value_of(expr.body)
         if isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType):
-            return self._network.constant(expr.value.numpy())
+            return self._builder.constant(expr.value.numpy())
         if isinstance(expr, relax.Tuple):
             return [self.value_of(field) for field in expr.fields]
         if isinstance(expr, relax.TupleGetItem):
@@ -146,7 +152,7 @@ class _Reader:
             return [tensor for item in value for tensor in self.tensors_in(item)]
         if isinstance(value, tuple | tirx.IntImm):
             sizes = value if isinstance(value, tuple) else int(value)
-            return [self._network.constant(np.array(sizes, INDEX))]
+            return [self._builder.constant(np.array(sizes, INDEX))]
         if not _is_tensor(value):
             raise _Unreadable("a result that is not a tensor")
         return [value]
@@ -154,6 +160,7 @@ class _Reader:
     def _read_binding(self, binding: Any) -> None:
         try:
             self._bind(binding.var, self.value_of(binding.value))
+            self._label(binding.var)
         except _Unreadable as error:
             if self._operator:
                 raise
@@ -161,7 +168,15 @@ class _Reader:
             self.refused.append(str(error))
             if (shape := static_shape(binding.var.ty)) is not None:
                 dtype = str(binding.var.ty.dtype.dtype)
-                self.values[binding.var] = self._network.input("unread", shape, dtype)
+                self.values[binding.var] = self._builder.input("unread", shape, dtype)
+
+    def _label(self, var: Any) -> None:
+        own = str(var.name), str(var.name)
+        if found := own if self.origins is None else self.origins.get(var):
+            value = self.values[var]
+            self._builder.label(
+                found[0], {found[1]: value} if found[1] and _is_tensor(value) else {}
+            )
 
     def _bind(self, var: Any, value: Value) -> None:
         """Also binds the symbolic sizes that the variable's type names."""
@@ -175,7 +190,7 @@ class _Reader:
 
     def _holds(self, condition: Any) -> bool:
         value = self.value_of(condition)
-        known = self._network.data_of(value) if _is_tensor(value) else getattr(value, "value", None)
+        known = self._builder.data_of(value) if _is_tensor(value) else getattr(value, "value", None)
         if known is None:
             raise _Unreadable("If (on a condition that depends on an input)")
         return bool(known)
@@ -195,7 +210,7 @@ class _Reader:
             if symbol not in self.externs:
                 raise _Unreadable(self._operator or symbol)
             tensors = [self.value_of(argument) for argument in list(call.args)[1:]]
-            return self.externs[symbol](self._network, tensors)
+            return self.externs[symbol](self._builder, tensors)
         return self._call_operator(name, call, [self.value_of(argument) for argument in call.args])
 
     def _call_operator(self, name: str, call: Any, arguments: list[Value]) -> Value:
@@ -208,13 +223,16 @@ class _Reader:
             raise _Unreadable(f"{name} ({tvm_reason(error)})") from error
         if name.startswith("nn.") and min(static_shape(typed.ty) or [1]) < 1:
             raise _EmptyResult(name)
-        result = OPERATORS[name](self._network, typed, arguments) if name in OPERATORS else None
+        try:
+            result = OPERATORS[name](self._builder, typed, arguments) if name in OPERATORS else None
+        except (Malformed, Unsupported) as fault:
+            raise _Unreadable(f"{name} ({fault})") from None
         if result is not None:
             return result
         if self._operator and name == self._operator:
             raise _Unreadable(name)
         expanded = _expanded(name, typed, list(params.values()))
-        reader = _Reader(self._network, expanded, self.refused, name)
+        reader = _RelaxReader(self._builder, expanded, self.refused, name)
         return reader.run(expanded["main"], list(params))
 
     def _call_tir(self, call: Any) -> Value:
@@ -229,13 +247,13 @@ class _Reader:
         if not all(ir.is_buffer(param) for param in func.params):
             raise _Unreadable(f"{call.args[0].name_hint} (no value for a scalar parameter)")
         name = (self._operator or str(call.args[0].name_hint).rstrip(digits)).rpartition(".")[2]
-        outputs = None if self._keep_kernels else _add_stages(self._network, name, func, tensors)
-        outputs = outputs or self._network.call(func, tensors)
+        outputs = None if self._keep_kernels else _add_stages(self._builder, name, func, tensors)
+        outputs = outputs or self._builder.add_with_results(OpaqueFunction(func), *tensors)
         return outputs if is_tuple else outputs[0]
 
 
 def _add_stages(
-    network: Network, name: str, func: PrimFunc, arguments: Sequence[Buffer]
+    builder: GraphBuilder, name: str, func: PrimFunc, arguments: Sequence[Buffer]
 ) -> list[Buffer] | None:
     """None for a function that is not a list of stages, and so must stay whole."""
     try:
@@ -251,7 +269,7 @@ def _add_stages(
         value = ir.substitute(stage.value, tensors)
         called = "pad" if "pad" in stage.name.lower() else name
         ours = new_stage(called, stage.axes, value, stage.reducer, stage.init)
-        tensors[stage.buffer] = network.add(ours)
+        tensors[stage.buffer] = builder.formula(ours)
     return [tensors[result] for result in results]
 
 

@@ -22,7 +22,7 @@ LARGEST_RANK = 8
 
 @dataclass(frozen=True, eq=False)
 class TensorInfo:
-    """`scales` is empty unless it is quantized. If it has several, they lie along `axis`."""
+    """A tensor of the file. `scales` is empty unless quantized. Several lie along `axis`."""
 
     name: str
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class TensorInfo:
 
 @dataclass(frozen=True, eq=False)
 class OperatorInfo:
-    """An input that is left out is None. `options` are under the schema's names."""
+    """An operator of the file. A missing input is None. `options` have the schema's names."""
 
     name: str
     inputs: tuple[TensorInfo | None, ...]
@@ -57,7 +57,9 @@ class OperatorInfo:
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class TfliteModel:
+    """The first graph of a TFLite file."""
+
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     operators: tuple[OperatorInfo, ...]
@@ -69,7 +71,7 @@ def damaged(path: Path, reason: str) -> InputError:
     )
 
 
-def load_model(path: Path) -> Model:
+def load_model(path: Path) -> TfliteModel:
     check_not_mislabelled(path, "a TFLite model")
     content = path.read_bytes()
     if content[4:8] != b"TFL3":
@@ -86,6 +88,8 @@ def names_in(enumeration: type) -> dict[int, str]:
 
 
 class _Decoder:
+    """A reader of the flatbuffer's tables."""
+
     def __init__(self, path: Path, content: bytes) -> None:
         self._path, self._content = path, content
         self._root = tflite.Model.GetRootAs(content)
@@ -94,11 +98,11 @@ class _Decoder:
         self._graph = self._root.Subgraphs(0)
         self._tensors: dict[int, TensorInfo] = {}
 
-    def model(self) -> Model:
+    def model(self) -> TfliteModel:
         graph = self._graph
         operators = [self._operator(graph.Operators(i)) for i in range(graph.OperatorsLength())]
         inputs, outputs = (self._tensors_in(graph, field) for field in ("Inputs", "Outputs"))
-        return Model(inputs, outputs, tuple(operators))
+        return TfliteModel(inputs, outputs, tuple(operators))
 
     def _operator(self, operator: Any) -> OperatorInfo:
         code = _entry(self._root, "OperatorCodes", operator.OpcodeIndex())

@@ -8,56 +8,60 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
-from tuner.graph import basics
-from tuner.graph.basics import Unsupported, require
-from tuner.graph.integer.arithmetic import look_up
+from tuner.graph.errors import Unsupported, require
 from tuner.graph.integer.scales import every_value, round_away
-from tuner.workloads.tflite.operation import Converter, Operation
+from tuner.graph.operators.movement import Concat, Pad, Slice
+from tuner.graph.operators.quantization import (
+    TableLookup,
+)
+from tuner.graph.operators.reductions import Reduce
+from tuner.graph.shapes import axes_within
+from tuner.workloads.tflite.operation import Converter, TfliteOperation
 
 
-def _reshape(op: Operation) -> Buffer:
+def _reshape(op: TfliteOperation) -> Buffer:
     is_given = op.has(1) and len(op.shape(1)) == 1
     shape = op.integers(1, "a shape") if is_given else op.option("NewShape", op.result.shape)
     # The schema's reader gives 0 for the empty shape, and so did early converters.
     shape = np.ravel(shape).tolist()
-    return basics.reshape(op.network, op.tensor(0), [] if shape == [0] else shape)
+    return op.builder.reshape(op.tensor(0), [] if shape == [0] else shape)
 
 
-def _squeeze(op: Operation) -> Buffer:
+def _squeeze(op: TfliteOperation) -> Buffer:
     shape, given = op.shape(0), op.option("SqueezeDims", 0)
-    axes = basics.axes_within(given.tolist(), len(shape)) if np.ndim(given) else []
+    axes = axes_within(given.tolist(), len(shape)) if np.ndim(given) else []
     kept = [n for axis, n in enumerate(shape) if (axis not in axes if axes else n != 1)]
-    return basics.reshape(op.network, op.tensor(0), kept)
+    return op.builder.reshape(op.tensor(0), kept)
 
 
-def _with_new_axis(op: Operation, position: int, axis: Sequence[int]) -> Buffer:
+def _with_new_axis(op: TfliteOperation, position: int, axis: Sequence[int]) -> Buffer:
     shape = list(op.shape(position))
     require(len(axis) == 1, "it does not have one axis")
-    shape.insert(basics.axes_within(axis, len(shape) + 1)[0], 1)
-    return op.network.reshape(op.tensor(position), shape)
+    shape.insert(axes_within(axis, len(shape) + 1)[0], 1)
+    return op.builder.reshape(op.tensor(position), shape)
 
 
-def _pack(op: Operation) -> Buffer:
+def _pack(op: TfliteOperation) -> Buffer:
     axis = op.option("Axis", 0)
     parts = [_with_new_axis(op, position, [axis]) for position in range(len(op.info.inputs))]
-    return basics.concat(op.network, parts, axis)
+    return op.builder.add(Concat(axis), *parts)
 
 
-def _pad(op: Operation) -> Buffer:
+def _pad(op: TfliteOperation) -> Buffer:
     amounts = op.integers(1, "padding")
     require(len(amounts) == 2 * len(op.shape(0)), "its padding does not suit its input")
     fill = op.constant(2, "a filling").flat[0] if op.has(2) else op.result.zero_point
-    return basics.pad(op.network, op.tensor(0), np.reshape(amounts, (-1, 2)).tolist(), fill)
+    return op.builder.add(Pad(np.reshape(amounts, (-1, 2)).tolist(), fill), op.tensor(0))
 
 
-def _concatenation(op: Operation) -> Buffer:
+def _concatenation(op: TfliteOperation) -> Buffer:
     if op.activation != "NONE":
         raise Unsupported(f"fused with {op.activation}")
-    parts = [_encoded_as_result(op, position) for position in range(len(op.info.inputs))]
-    return basics.concat(op.network, parts, op.option("Axis", 0))
+    parts = [_quantized_as_result(op, position) for position in range(len(op.info.inputs))]
+    return op.builder.add(Concat(op.option("Axis", 0)), *parts)
 
 
-def _encoded_as_result(op: Operation, position: int) -> Buffer:
+def _quantized_as_result(op: TfliteOperation, position: int) -> Buffer:
     part, result = op.operand(position), op.result
     if not (part.scales.size and result.scales.size):
         return op.tensor(position)
@@ -67,15 +71,15 @@ def _encoded_as_result(op: Operation, position: int) -> Buffer:
     factor = part.scale * (1 / result.scale)
     steps = every_value("uint8").astype(np.float32) * factor - part.zero_point * factor
     table = np.clip(round_away(steps) + result.zero_point, 0, 255).astype(np.uint8)
-    return look_up(op.network, op.tensor(position), table)
+    return op.builder.add(TableLookup(table), op.tensor(position))
 
 
-def _slice(op: Operation) -> Buffer:
+def _slice(op: TfliteOperation) -> Buffer:
     starts, sizes = op.integers(1, "a start"), op.integers(2, "a size")
-    return basics.take_block(op.network, op.tensor(0), starts, sizes)
+    return op.builder.take_block(op.tensor(0), starts, sizes)
 
 
-def _strided_slice(op: Operation) -> Buffer:
+def _strided_slice(op: TfliteOperation) -> Buffer:
     if any(op.option(name, 0) for name in ("EllipsisMask", "NewAxisMask", "Offset")):
         raise Unsupported("with an ellipsis, a new axis or an offset")
     starts, stops, steps = (op.integers(position, "bounds") for position in (1, 2, 3))
@@ -90,41 +94,43 @@ def _strided_slice(op: Operation) -> Buffer:
         taken = ranges[axis][None if from_end else start : stop_at : step]
         ranges[axis] = taken[:1] if shrinks else taken
         kept += [] if shrinks else [len(taken)]
-    part = basics.take_ranges(op.network, op.tensor(0), ranges)
-    return op.network.reshape(part, [*kept, *op.shape(0)[len(starts) :]])
+    part = op.builder.add(Slice(tuple(ranges)), op.tensor(0))
+    return op.builder.reshape(part, [*kept, *op.shape(0)[len(starts) :]])
 
 
-def _pieces(op: Operation, x: Buffer, axis: Sequence[int], sizes: Sequence[int]) -> list[Buffer]:
+def _pieces(
+    op: TfliteOperation, x: Buffer, axis: Sequence[int], sizes: Sequence[int]
+) -> list[Buffer]:
     """Without `sizes`, the pieces are equal."""
     shape, count = ir.shape_of(x), len(op.info.outputs)
     require(len(axis) == 1, "it does not have one axis")
-    (along,) = basics.axes_within(axis, len(shape))
+    (along,) = axes_within(axis, len(shape))
     rest = shape[along] - sum(size for size in sizes if size != -1)
     sizes = [rest if size == -1 else size for size in sizes] or [shape[along] // count] * count
     require(sum(sizes) == shape[along], f"its pieces do not add up to {shape[along]}")
     whole = [range(extent) for extent in shape]
     return [
-        basics.take_ranges(op.network, x, [*whole[:along], range(*ends), *whole[along + 1 :]])
+        op.builder.add(Slice((*whole[:along], range(*ends), *whole[along + 1 :])), x)
         for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])
     ]
 
 
-def _unpack(op: Operation) -> list[Buffer]:
+def _unpack(op: TfliteOperation) -> list[Buffer]:
     shape, axis = list(op.shape(0)), op.option("Axis", 0)
     pieces = _pieces(op, op.tensor(0), [axis], [])
     del shape[axis]
-    return [basics.reshape(op.network, piece, shape) for piece in pieces]
+    return [op.builder.reshape(piece, shape) for piece in pieces]
 
 
-def _extreme(op: Operation) -> Buffer:
+def _extreme(op: TfliteOperation) -> Buffer:
     require(op.operand(0).dtype == op.operand(1).dtype, "its inputs differ in type")
     node = tirx.Max if op.info.name == "MAXIMUM" else tirx.Min
-    return basics.pointwise(op.network, op.info.name.lower(), node, op.tensor(0), op.tensor(1))
+    return op.builder.elementwise(op.info.name.lower(), node, op.tensor(0), op.tensor(1))
 
 
-def _reduce_extreme(op: Operation) -> Buffer:
+def _reduce_extreme(op: TfliteOperation) -> Buffer:
     is_max, axes = op.info.name == "REDUCE_MAX", op.reduced_axes()
-    found = basics.reduce_axes(op.network, op.tensor(0), axes, "max" if is_max else "min")
+    found = op.builder.add(Reduce("max" if is_max else "min", axes), op.tensor(0))
     return op.without_reduced_axes(found)
 
 
@@ -139,7 +145,7 @@ CONVERTERS: dict[str, Converter] = {
     "REDUCE_MAX": _reduce_extreme,
     "REDUCE_MIN": _reduce_extreme,
     "RESHAPE": _reshape,
-    "SHAPE": lambda op: op.network.constant(np.array(op.shape(0), op.result.dtype)),
+    "SHAPE": lambda op: op.builder.constant(np.array(op.shape(0), op.result.dtype)),
     "SLICE": _slice,
     "SPLIT": lambda op: _pieces(op, op.tensor(1), op.integers(0, "an axis"), []),
     "SPLIT_V": lambda op: _pieces(
@@ -147,6 +153,6 @@ CONVERTERS: dict[str, Converter] = {
     ),
     "SQUEEZE": _squeeze,
     "STRIDED_SLICE": _strided_slice,
-    "TRANSPOSE": lambda op: basics.transpose(op.network, op.tensor(0), op.integers(1, "an order")),
+    "TRANSPOSE": lambda op: op.builder.transpose(op.tensor(0), op.integers(1, "an order")),
     "UNPACK": _unpack,
 }

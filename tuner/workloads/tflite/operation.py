@@ -9,11 +9,10 @@ import tflite
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
-from tuner.graph import basics
-from tuner.graph.basics import Malformed, Unsupported, require
+from tuner.graph.builder import GraphBuilder
+from tuner.graph.errors import Malformed, Unsupported, require
 from tuner.graph.integer.scales import Array
-from tuner.graph.network import Network
-from tuner.graph.operators import Window
+from tuner.graph.shapes import Window, axes_within, check_product
 from tuner.workloads.tflite.model import OperatorInfo, TensorInfo, names_in
 
 ACTIVATION_BOUNDS = {
@@ -26,8 +25,10 @@ ACTIVATION_BOUNDS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
-    network: Network
+class TfliteOperation:
+    """One operator of the file, with the values that its tensors have in the graph."""
+
+    builder: GraphBuilder
     info: OperatorInfo
     values: Mapping[TensorInfo, Buffer]
 
@@ -50,7 +51,7 @@ class Operation:
         return ir.shape_of(self.tensor(position))
 
     def constant(self, position: int, what: str) -> Array:
-        if (data := self.network.data_of(self.tensor(position))) is None:
+        if (data := self.builder.data_of(self.tensor(position))) is None:
             raise Unsupported(f"with {what} computed from an input")
         return data
 
@@ -92,10 +93,12 @@ class Operation:
 
         return window(0, "H"), window(1, "W")
 
-    def filters(self, weights: Array) -> Array:
+    def filters(self) -> Buffer:
         """A convolution's weights as OIHW."""
+        weights = self.constant(1, "weights")
         require(weights.ndim == 4, f"its weights {weights.shape} do not have 4 axes")
-        return weights.transpose((0, 3, 1, 2) if self.info.name == "CONV_2D" else (3, 0, 1, 2))
+        order = (0, 3, 1, 2) if self.info.name == "CONV_2D" else (3, 0, 1, 2)
+        return self.builder.constant(weights.transpose(order))
 
     def rows(self) -> Buffer:
         """The input of a fully connected layer, with as many columns as its weights have."""
@@ -103,7 +106,7 @@ class Operation:
         if self.option("WeightsFormat", 0):
             raise Unsupported("with shuffled weights")
         leading = self.shape(0)[:-1] if self.option("KeepNumDims", False) else ()
-        return basics.reshape(self.network, self.tensor(0), [*(leading or [-1]), self.shape(1)[1]])
+        return self.builder.reshape(self.tensor(0), [*(leading or [-1]), self.shape(1)[1]])
 
     def matrices(self) -> list[Buffer]:
         """The factors of a batched product, transposed where the options say so."""
@@ -111,17 +114,17 @@ class Operation:
         for position, option in enumerate(("AdjX", "AdjY")):
             axes = list(range(len(self.shape(position))))
             axes[-2:] = axes[-2:][:: -1 if self.option(option, False) else 1]
-            factors.append(self.network.transpose(self.tensor(position), axes))
-        basics.check_product(*map(ir.shape_of, factors))
+            factors.append(self.builder.transpose(self.tensor(position), axes))
+        check_product(*map(ir.shape_of, factors))
         return factors
 
-    def reduced_axes(self) -> list[int]:
-        return basics.axes_within(self.integers(1, "axes"), len(self.shape(0)))
+    def reduced_axes(self) -> tuple[int, ...]:
+        return tuple(axes_within(self.integers(1, "axes"), len(self.shape(0))))
 
     def without_reduced_axes(self, reduced: Buffer) -> Buffer:
-        dropped = [] if self.option("KeepDims", False) else self.reduced_axes()
+        dropped = () if self.option("KeepDims", False) else self.reduced_axes()
         kept = [n for axis, n in enumerate(ir.shape_of(reduced)) if axis not in dropped]
-        return self.network.reshape(reduced, kept)
+        return self.builder.reshape(reduced, kept)
 
 
-Converter: TypeAlias = Callable[[Operation], Buffer | list[Buffer]]
+Converter: TypeAlias = Callable[[TfliteOperation], Buffer | list[Buffer]]

@@ -5,22 +5,22 @@ from pathlib import Path
 from search_spaces import ir
 from search_spaces.ir import Buffer
 from tuner.errors import InputError
-from tuner.graph.basics import Malformed, Unsupported, require
-from tuner.graph.network import Network
-from tuner.graph.task_graph import Graph
+from tuner.graph.builder import GraphBuilder
+from tuner.graph.errors import Malformed, Unsupported, require
+from tuner.graph.operator_graph import OperatorGraph
 from tuner.workloads.dims import check_dims_match
 from tuner.workloads.formats import WorkloadFile
 from tuner.workloads.refusals import unsupported_operators
 from tuner.workloads.tflite import float_ops, integer_ops, lstm, movement
 from tuner.workloads.tflite.model import (
     NUMPY_TYPES,
-    Model,
     OperatorInfo,
     TensorInfo,
+    TfliteModel,
     damaged,
     load_model,
 )
-from tuner.workloads.tflite.operation import Converter, Operation
+from tuner.workloads.tflite.operation import Converter, TfliteOperation
 
 BYTES = {"int8", "uint8"}
 # These have a second input whose scales may differ by channel, and an int32 bias.
@@ -32,19 +32,19 @@ CONVERSIONS = {
 KNOWN = {*movement.CONVERTERS, *float_ops.CONVERTERS, *integer_ops.CONVERTERS, lstm.NAME}
 
 
-def read(file: WorkloadFile) -> Graph:
-    model, network = load_model(file.path), Network()
+def read(file: WorkloadFile) -> OperatorGraph:
+    model, builder = load_model(file.path), GraphBuilder()
     values = {
-        tensor: network.input(tensor.name, shape, tensor.dtype)
+        tensor: builder.input(tensor.name, shape, tensor.dtype)
         for tensor, shape in _input_shapes(model, file).items()
     }
     refused: list[str] = []
     for position, info in enumerate(model.operators):
         try:
-            results = _converted(Operation(network, info, values), values, file.path)
+            results = _converted(TfliteOperation(builder, info, values), values, file.path)
         except Unsupported as form:
             refused.append(f"{info.name} ({form})" if form.args else info.name)
-            results = [_stand_in(network, tensor) for tensor in info.outputs]
+            results = [_stand_in(builder, tensor) for tensor in info.outputs]
         except Malformed as fault:
             if refused:  # it may have been given a stand-in of another batch size
                 refused += [later.name for later in model.operators if later.name not in KNOWN]
@@ -54,14 +54,15 @@ def read(file: WorkloadFile) -> Graph:
                 + ("check --dim" if file.dims else "convert the model again")
             ) from None
         values.update(zip(info.outputs, results, strict=True))
+        builder.label(f"{position} ({info.name})", {t.name: values[t] for t in info.outputs})
     if refused:
         raise unsupported_operators(str(file.path), refused)
     if not model.outputs or not values.keys() >= set(model.outputs):
         raise damaged(file.path, "nothing makes its output")
-    return network.finish([(tensor.name, values[tensor]) for tensor in model.outputs])
+    return builder.finish([(tensor.name, values[tensor]) for tensor in model.outputs])
 
 
-def _input_shapes(model: Model, file: WorkloadFile) -> dict[TensorInfo, list[int]]:
+def _input_shapes(model: TfliteModel, file: WorkloadFile) -> dict[TensorInfo, list[int]]:
     """An open size is what the file stores for it, unless `--dim` sets it."""
     shapes, defaults = {}, {}
     for tensor in model.inputs:
@@ -78,7 +79,7 @@ def _input_shapes(model: Model, file: WorkloadFile) -> dict[TensorInfo, list[int
     return shapes
 
 
-def _converted(op: Operation, values: dict[TensorInfo, Buffer], path: Path) -> list[Buffer]:
+def _converted(op: TfliteOperation, values: dict[TensorInfo, Buffer], path: Path) -> list[Buffer]:
     convert = _converter(op)
     for tensor in op.info.inputs:
         if tensor is None or tensor in values or tensor.is_state:
@@ -88,7 +89,7 @@ def _converted(op: Operation, values: dict[TensorInfo, Buffer], path: Path) -> l
                 f"{path} has no data for tensor {tensor.name}, which {op.info.name} reads; "
                 "convert the model again with its weights inside the file"
             )
-        values[tensor] = op.network.constant(tensor.data)
+        values[tensor] = op.builder.constant(tensor.data)
     converted = convert(op)
     results = converted if isinstance(converted, list) else [converted]
     declared = [tensor.dtype for tensor in op.info.outputs]
@@ -98,7 +99,7 @@ def _converted(op: Operation, values: dict[TensorInfo, Buffer], path: Path) -> l
     return results
 
 
-def _converter(op: Operation) -> Converter:
+def _converter(op: TfliteOperation) -> Converter:
     info = op.info
     if info.name not in KNOWN:
         raise Unsupported
@@ -135,7 +136,7 @@ def _computed_on(info: OperatorInfo) -> list[TensorInfo]:
     return [tensor for tensor in (*inputs, info.outputs[0]) if tensor is not None]
 
 
-def _check_scales(op: Operation) -> None:
+def _check_scales(op: TfliteOperation) -> None:
     name = op.info.name
     for tensor in _computed_on(op.info):
         if tensor.dtype in BYTES:
@@ -147,7 +148,7 @@ def _check_scales(op: Operation) -> None:
     require(not op.has(2) or op.operand(2).dtype in ("int32", "int64"), "its bias is not int32")
 
 
-def _stand_in(network: Network, tensor: TensorInfo) -> Buffer:
+def _stand_in(builder: GraphBuilder, tensor: TensorInfo) -> Buffer:
     """Reading goes on after an unsupported operator, so that one message names them all."""
     dtype = tensor.dtype if tensor.dtype in NUMPY_TYPES else "int8"
-    return network.input("unread", [max(extent, 1) for extent in tensor.shape], dtype)
+    return builder.input("unread", [max(extent, 1) for extent in tensor.shape], dtype)

@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tuner.graph.basics import require
+from tuner.graph.errors import require
 from tuner.graph.integer.scales import Array, Scale, every_value, round_away
-from tuner.workloads.tflite.operation import Operation
+from tuner.workloads.tflite.operation import TfliteOperation
 
 
-def _centred_inputs(op: Operation) -> Array:
+def _centred_inputs(op: TfliteOperation) -> Array:
     return every_value(op.operand(0).dtype) - op.operand(0).zero_point
 
 
-def _through_float32(function: Callable[[Array], Array]) -> Callable[[Operation], Array]:
-    def table(op: Operation) -> Array:
+def _through_float32(function: Callable[[Array], Array]) -> Callable[[TfliteOperation], Array]:
+    def table(op: TfliteOperation) -> Array:
         with np.errstate(over="ignore"):
             values = function(_centred_inputs(op).astype(np.float32) * op.operand(0).scale)
         return round_away(values * (1 / op.result.scale))
@@ -27,16 +27,16 @@ def _correctly_rounded(function: Callable[[Array], Array], x: Array) -> Array:
     return function(x.astype(np.float64)).astype(np.float32)
 
 
-def _leaky_relu(op: Operation) -> Array:
+def _leaky_relu(op: TfliteOperation) -> Array:
     x, scale = _centred_inputs(op), op.operand(0).scale
     above, below = (
-        Scale.near(float(scale) * float(slope) / float(op.result.scale), double=True)(x)
+        Scale.near(float(scale) * float(slope) / float(op.result.scale), double_rounding=True)(x)
         for slope in (1, op.option("Alpha"))
     )
     return np.where(x >= 0, above, below)
 
 
-def _hard_swish(op: Operation) -> Array:
+def _hard_swish(op: TfliteOperation) -> Array:
     """`x * (gate + 1) / 2` in 16-bit fixed point, where the gate is `x / 3` kept from -1 to 1."""
 
     def short(factor: Array) -> tuple[int, int]:
@@ -64,7 +64,7 @@ def _hard_swish(op: Operation) -> Array:
     return shifted(np.trunc(product / 2**15).astype(np.int64), exponent)
 
 
-TABLES: dict[str, Callable[[Operation], Array]] = {
+TABLES: dict[str, Callable[[TfliteOperation], Array]] = {
     "HARD_SWISH": _hard_swish,
     "LEAKY_RELU": _leaky_relu,
     "LOGISTIC": _through_float32(lambda x: 1 / (1 + _correctly_rounded(np.exp, -x))),

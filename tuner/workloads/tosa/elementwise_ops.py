@@ -6,7 +6,6 @@ has one right result for the random inputs that check it.
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
@@ -14,14 +13,16 @@ from tvm import tirx
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
 from search_spaces.stages import Reducer
-from tuner.graph import basics
-from tuner.graph.basics import Unsupported, clamped, pointwise, require
+from tuner.graph.basics import clamped
+from tuner.graph.errors import Unsupported, require
 from tuner.graph.formulas import literal, load, numbered, reduce
-from tuner.graph.integer import arithmetic
-from tuner.graph.integer.rescale import saturated, within_bounds
-from tuner.graph.integer.scales import Encoding
+from tuner.graph.integer.rescale import saturated
+from tuner.graph.integer.scales import OutputQuantization
+from tuner.graph.operators.general import Clip
+from tuner.graph.operators.quantization import QuantizedClip, TableLookup
+from tuner.graph.operators.reductions import Reduce
 from tuner.workloads.tosa.attributes import as_float
-from tuner.workloads.tosa.operation import Converter, Operation
+from tuner.workloads.tosa.operation import Converter, TosaOperation
 
 INTEGERS, FLOATS = ("int8", "int16", "int32"), ("float32",)
 NUMBERS = (*INTEGERS, *FLOATS)
@@ -44,24 +45,15 @@ def _places(shift: Expr) -> Expr:
 def _elementwise(
     formula: Callable[..., Expr], count: int, types: Sequence[str], result: str | None = None
 ) -> Converter:
-    def convert(op: Operation) -> Buffer:
+    def convert(op: TosaOperation) -> Buffer:
         op.accept_types(*([dtype] * count + [result or dtype] for dtype in types))
         name = op.name.rpartition("_")[2]
-        return pointwise(op.network, name, formula, *map(op.tensor, range(count)))
+        return op.builder.elementwise(name, formula, *map(op.tensor, range(count)))
 
     return convert
 
 
-def _add_or_sub(op: Operation) -> Buffer:
-    function = operator.add if op.name == "add" else operator.sub
-    result = _elementwise(_wrapping(function), 2, NUMBERS)(op)
-    left, right = (op.origins.terms.get(op.tensor(position)) for position in (0, 1))
-    if left and right:
-        op.origins.pairs[result] = left, replace(right, sign=function(0, 1))
-    return result
-
-
-def _mul(op: Operation) -> Buffer:
+def _mul(op: TosaOperation) -> Buffer:
     op.accept_types(FLOATS * 3, *((dtype, dtype, "int32") for dtype in INTEGERS))
     shift = op.integer("shift", 2, 0)
     require(0 <= shift < 64, f"its shift {shift} is outside 0 to 63")
@@ -72,10 +64,10 @@ def _mul(op: Operation) -> Buffer:
         product = a.astype("int64") * b.astype("int64") + literal(2 ** (shift - 1), "int64")
         return (product >> shift).astype("int32")
 
-    return pointwise(op.network, "mul", formula, op.tensor(0), op.tensor(1))
+    return op.builder.elementwise("mul", formula, op.tensor(0), op.tensor(1))
 
 
-def _arithmetic_right_shift(op: Operation) -> Buffer:
+def _arithmetic_right_shift(op: TosaOperation) -> Buffer:
     def formula(x: Expr, shift: Expr) -> Expr:
         if not op.attribute("round", False):
             return x >> _places(shift)
@@ -85,17 +77,17 @@ def _arithmetic_right_shift(op: Operation) -> Buffer:
     return _elementwise(formula, 2, INTEGERS)(op)
 
 
-def _count_leading_zeros(op: Operation) -> Buffer:
+def _count_leading_zeros(op: TosaOperation) -> Buffer:
     op.accept_types(("int32", "int32"))
 
     def is_beyond(*indices: Expr) -> Expr:
         *at, place = indices
         return tirx.EQ(load(op.tensor(0), at) >> place.astype("int32"), 0).astype("int32")
 
-    return op.network.add(reduce("clz", numbered(op.shape(0)), {"k": 32}, is_beyond))
+    return op.builder.formula(reduce("clz", numbered(op.shape(0)), {"k": 32}, is_beyond))
 
 
-def _clamp(op: Operation) -> Buffer:
+def _clamp(op: TosaOperation) -> Buffer:
     op.accept_types(*((dtype, dtype) for dtype in (*NUMBERS, "uint8")))
     is_1_0 = "min_val" in op.statement.attributes
     suffix = "val" if is_1_0 else "fp" if op.is_float else "int"
@@ -104,11 +96,13 @@ def _clamp(op: Operation) -> Buffer:
     low, high = map(as_float, bounds) if op.is_float else bounds
     require(low <= high, f"its bounds {low} and {high} are the wrong way round")
     if op.is_float:
-        return basics.clamp(op.network, op.tensor(0), low, high)
-    return within_bounds(op.network, op.tensor(0), Encoding.of(op.dtype).within(low, high))
+        return op.builder.add(Clip(low, high), op.tensor(0))
+    return op.builder.add(
+        QuantizedClip(OutputQuantization.of(op.dtype).within(low, high)), op.tensor(0)
+    )
 
 
-def _negate(op: Operation) -> Buffer:
+def _negate(op: TosaOperation) -> Buffer:
     before = op.zero_point("input_zp", 1, op.dtype)
     after = op.zero_point("output_zp", 2, op.dtype)
 
@@ -118,7 +112,7 @@ def _negate(op: Operation) -> Buffer:
     return _elementwise(formula, 1, NUMBERS)(op)
 
 
-def _cast(op: Operation) -> Buffer:
+def _cast(op: TosaOperation) -> Buffer:
     def formula(x: Expr) -> Expr:
         if op.dtype == "bool":
             return tirx.NE(x, literal(0, ir.dtype_of(x)))
@@ -127,28 +121,27 @@ def _cast(op: Operation) -> Buffer:
             return saturated(whole, op.dtype)
         return x.astype(op.dtype)
 
-    return pointwise(op.network, "cast", formula, op.tensor(0))
+    return op.builder.elementwise("cast", formula, op.tensor(0))
 
 
-def _select(op: Operation) -> Buffer:
+def _select(op: TosaOperation) -> Buffer:
     op.accept_types(*(("bool", dtype, dtype, dtype) for dtype in (*NUMBERS, "bool")))
-    return pointwise(op.network, "select", tirx.Select, *map(op.tensor, range(3)))
+    return op.builder.elementwise("select", tirx.Select, *map(op.tensor, range(3)))
 
 
-def _table(op: Operation) -> Buffer:
+def _table(op: TosaOperation) -> Buffer:
     op.accept_types(("int8", "int8", "int8"), ("int16", "int16", "int32"))
     table, size = op.constant(1, "a table"), 256 if op.dtype == "int8" else 513
     require(table.shape == (size,), f"its table does not have {size} entries")
-    convert = arithmetic.look_up if size == 256 else arithmetic.interpolate
-    return convert(op.network, op.tensor(0), table)
+    return op.builder.add(TableLookup(table), op.tensor(0))
 
 
 def _reduction(reducer: Reducer) -> Converter:
-    def convert(op: Operation) -> Buffer:
+    def convert(op: TosaOperation) -> Buffer:
         if reducer == "sum" and op.dtype not in ("int32", *FLOATS):
             raise Unsupported(f"on {op.dtype}")
         op.accept_types(*((dtype, dtype) for dtype in NUMBERS))
-        return basics.reduce_axes(op.network, op.tensor(0), [op.integer("axis")], reducer)
+        return op.builder.add(Reduce(reducer, (op.integer("axis"),)), op.tensor(0))
 
     return convert
 
@@ -163,7 +156,7 @@ _OF_FLOATS: dict[str, Callable[[Expr], Expr]] = {
 }
 CONVERTERS: dict[str, Converter] = {
     "abs": _elementwise(tirx.abs, 1, NUMBERS),
-    "add": _add_or_sub,
+    "add": _elementwise(_wrapping(operator.add), 2, NUMBERS),
     "arithmetic_right_shift": _arithmetic_right_shift,
     "bitwise_and": _elementwise(operator.and_, 2, INTEGERS),
     "bitwise_not": _elementwise(operator.invert, 1, INTEGERS),
@@ -189,7 +182,7 @@ CONVERTERS: dict[str, Converter] = {
     "reduce_min": _reduction("min"),
     "reduce_sum": _reduction("sum"),
     "select": _select,
-    "sub": _add_or_sub,
+    "sub": _elementwise(_wrapping(operator.sub), 2, NUMBERS),
     "table": _table,
     **{name: _elementwise(formula, 1, FLOATS) for name, formula in _OF_FLOATS.items()},
 }

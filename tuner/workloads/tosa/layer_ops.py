@@ -1,40 +1,35 @@
 """TOSA's convolutions, products, pooling and rescale."""
 
-import operator
-from dataclasses import replace
-
 import numpy as np
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
-from tuner.graph import basics, layers
-from tuner.graph.basics import Unsupported, pointwise, require
-from tuner.graph.integer import arithmetic, contractions, pooling
-from tuner.graph.integer.arithmetic import Term
-from tuner.graph.integer.rescale import Sums, materialized, rescale, rescale_wide
-from tuner.graph.integer.scales import SHIFTS, Encoding, Scale
-from tuner.workloads.tosa.operation import Converter, Operation
+from tuner.graph.errors import Unsupported, require
+from tuner.graph.integer.scales import SHIFTS, OutputQuantization, Scale
+from tuner.graph.operators.products import BiasAdd, Conv, MatMul, ZeroPoints
+from tuner.graph.operators.quantization import Requantize
+from tuner.graph.operators.reductions import Pooling
+from tuner.graph.shapes import check_product, window_counts
+from tuner.workloads.tosa.operation import Converter, TosaOperation
 
 PRODUCT_TYPES = (("float32",) * 3, ("int8", "int8", "int32"))
 RESCALED_TYPES = ("int8", "uint8", "int16", "uint16", "int32")
 
 
-def _with_bias(op: Operation, sums: Sums | Buffer) -> Buffer:
-    channels = ir.shape_of(sums.tensor if isinstance(sums, Sums) else sums)[-1]
-    is_valid = op.shape(2) in ((1,), (channels,)) and ir.dtype_of(op.tensor(2)) == op.dtype
-    require(is_valid, "its bias does not suit its weights")
-    if isinstance(sums, Sums):
-        return _remembered(op, sums.plus(op.constant(2, "a bias")))
-    return pointwise(op.network, "bias", operator.add, sums, op.tensor(2))
+def _with_bias(op: TosaOperation, sums: Buffer) -> Buffer:
+    require(ir.dtype_of(op.tensor(2)) == op.dtype, "its bias does not suit its weights")
+    if not op.is_float:
+        op.constant(2, "a bias")
+    return op.builder.add(BiasAdd(), sums, op.tensor(2))
 
 
-def _remembered(op: Operation, sums: Sums) -> Buffer:
-    tensor = materialized(op.network, sums)
-    op.origins.sums[tensor] = sums
-    return tensor
+def _zero_points(op: TosaOperation, *arguments: tuple[str, int]) -> ZeroPoints | None:
+    if op.is_float:
+        return None
+    return ZeroPoints(*(op.zero_point(name, position, "int8") for name, position in arguments))
 
 
-def _convolution(op: Operation) -> Buffer:
+def _convolution(op: TosaOperation) -> Buffer:
     op.accept_types(*PRODUCT_TYPES)
     x, weights = op.tensor(0), op.constant(1, "weights")
     require(weights.ndim == 4, f"its weights {weights.shape} do not have 4 axes")
@@ -44,57 +39,44 @@ def _convolution(op: Operation) -> Buffer:
         weights = weights.transpose(0, 3, 1, 2)
     else:
         weights = weights.reshape(*weights.shape[:2], -1, 1).transpose(2, 3, 0, 1)
-    windows = op.windows(weights.shape[2:])
-    if op.is_float:
-        groups = basics.check_convolution(x, weights.shape, windows)
-        w = op.network.constant(weights)
-        return _with_bias(op, layers.conv2d(op.network, x, w, windows, groups))
-    weights = contractions.centred(weights, op.zero_point("weight_zp", 4, "int8"))
-    zero_point = op.zero_point("input_zp", 3, "int8")
-    return _with_bias(op, contractions.conv2d(op.network, x, zero_point, weights, windows))
+    conv = Conv(op.windows(weights.shape[2:]), _zero_points(op, ("input_zp", 3), ("weight_zp", 4)))
+    return _with_bias(op, op.builder.add(conv, x, op.builder.constant(weights)))
 
 
-def _product(op: Operation, b: Buffer, *zero_points: tuple[str, int]) -> Sums | Buffer:
+def _product(op: TosaOperation, b: Buffer, *zero_points: tuple[str, int]) -> Buffer:
     op.accept_types(*PRODUCT_TYPES)
-    basics.check_product(op.shape(0), ir.shape_of(b))
-    if op.is_float:
-        return layers.matmul(op.network, op.tensor(0), b)
-    a_zero, b_zero = (op.zero_point(name, position, "int8") for name, position in zero_points)
-    return contractions.matmul(op.network, op.tensor(0), a_zero, b, b_zero)
+    check_product(op.shape(0), ir.shape_of(b))
+    return op.builder.add(MatMul(_zero_points(op, *zero_points)), op.tensor(0), b)
 
 
-def _fully_connected(op: Operation) -> Buffer:
-    columns = basics.transpose(op.network, op.tensor(1), (1, 0))
+def _fully_connected(op: TosaOperation) -> Buffer:
+    columns = op.builder.transpose(op.tensor(1), (1, 0))
     return _with_bias(op, _product(op, columns, ("input_zp", 3), ("weight_zp", 4)))
 
 
-def _matmul(op: Operation) -> Buffer:
-    product = _product(op, op.tensor(1), ("a_zp", 2), ("b_zp", 3))
-    return _remembered(op, product) if isinstance(product, Sums) else product
+def _matmul(op: TosaOperation) -> Buffer:
+    return _product(op, op.tensor(1), ("a_zp", 2), ("b_zp", 3))
 
 
-def _average_pool(op: Operation) -> Buffer:
+def _average_pool(op: TosaOperation) -> Buffer:
     op.accept_types(("float32", "float32"), ("int8", "int8"))
     x, windows = op.tensor(0), op.windows(op.integers("kernel"))
-    counts = basics.window_counts(x, windows)
     if op.is_float:
-        divisors = op.network.constant(counts.astype(np.float32))
-        total = basics.pool(op.network, x, windows, "sum")
-        return pointwise(op.network, "mean", operator.truediv, total, divisors)
+        return op.builder.add(Pooling("mean", windows), x)
+    counts = window_counts(op.shape(0), windows)
     bits = np.frexp(counts - 1)[1].astype(np.int64)
     scale = Scale(((2**30 + 1) << bits) // counts, 30 + bits)
-    sums = pooling.window_sums(op.network, x, op.zero_point("input_zp", 1, "int8"), windows)
-    return rescale(
-        op.network, sums, scale, Encoding.of("int8", op.zero_point("output_zp", 2, "int8"))
-    )
+    sums = op.builder.add(Pooling("sum", windows, op.zero_point("input_zp", 1, "int8")), x)
+    output = OutputQuantization.of("int8", op.zero_point("output_zp", 2, "int8"))
+    return op.builder.add(Requantize(scale, output), sums)
 
 
-def _max_pool(op: Operation) -> Buffer:
+def _max_pool(op: TosaOperation) -> Buffer:
     op.accept_types(*((dtype, dtype) for dtype in ("float32", "int8", "int16")))
-    return basics.pool(op.network, op.tensor(0), op.windows(op.integers("kernel")), "max")
+    return op.builder.add(Pooling("max", op.windows(op.integers("kernel"))), op.tensor(0))
 
 
-def _scale_of(op: Operation) -> Scale:
+def _scale_of(op: TosaOperation) -> Scale:
     before_1_0 = "DOUBLE_ROUND" if op.attribute("double_round", False) else "SINGLE_ROUND"
     mode = op.attribute("rounding_mode", before_1_0)
     # INEXACT_ROUND allows any result between those of the other two.
@@ -111,8 +93,8 @@ def _scale_of(op: Operation) -> Scale:
     return Scale(np.where(vanishes, 0, multiplier), np.where(vanishes, 31, shift), is_double)
 
 
-def _rescale(op: Operation) -> Buffer:
-    network, origins, scale = op.network, op.origins, _scale_of(op)
+def _rescale(op: TosaOperation) -> Buffer:
+    scale = _scale_of(op)
     source, target = (
         "u" + dtype.removeprefix("u") if op.attribute(flag, False) else dtype
         for dtype, flag in (
@@ -123,27 +105,16 @@ def _rescale(op: Operation) -> Buffer:
     if source not in RESCALED_TYPES or target not in RESCALED_TYPES:
         raise Unsupported(f"from {source} to {target}")
     x, zero_point = _as_type(op, op.tensor(0), source), op.zero_point("input_zp", 3, source)
-    output = Encoding.of(target, op.zero_point("output_zp", 4, target))
-    sums = origins.sums.get(x, Sums.of(x)).plus(-zero_point)
-    is_bytes, is_uniform = source.endswith("int8"), scale.multiplier.size == 1
-    if x in origins.pairs and is_uniform and not zero_point and target.endswith("int8"):
-        return _as_type(op, arithmetic.add(network, *origins.pairs[x], scale, output), op.dtype)
-    if output != Encoding.of("int32"):
-        return _as_type(op, rescale(network, sums, scale, output), op.dtype)
-    wide = rescale_wide(network, sums, scale)
-    origins.sums[wide.tensor] = wide
-    term = Term(x, zero_point) if is_bytes else None if zero_point else origins.terms.get(x)
-    if term and is_uniform and max(-wide.low.min(), wide.high.max()) < 2**30:
-        origins.terms[wide.tensor] = replace(term, scales=(*term.scales, scale))
-    return wide.tensor
+    output = OutputQuantization.of(target, op.zero_point("output_zp", 4, target))
+    return _as_type(op, op.builder.add(Requantize(scale, output, zero_point), x), op.dtype)
 
 
-def _as_type(op: Operation, x: Buffer, dtype: str) -> Buffer:
+def _as_type(op: TosaOperation, x: Buffer, dtype: str) -> Buffer:
     """The same bits, with or without a sign."""
     return (
         x
         if ir.dtype_of(x) == dtype
-        else pointwise(op.network, "cast", lambda v: v.astype(dtype), x)
+        else op.builder.elementwise("cast", lambda v: v.astype(dtype), x)
     )
 
 

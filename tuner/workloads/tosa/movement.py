@@ -1,18 +1,16 @@
 """The TOSA operators that only move elements."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
-from tuner.graph import basics
-from tuner.graph.basics import require
+from tuner.graph.errors import require
 from tuner.graph.formulas import compute, load, numbered
-from tuner.workloads.tosa.operation import Converter, Operation
+from tuner.graph.operators.movement import Concat, Pad, Slice
+from tuner.graph.shapes import axes_within
+from tuner.workloads.tosa.operation import Converter, TosaOperation
 
 
-def _pad(op: Operation) -> Buffer:
+def _pad(op: TosaOperation) -> Buffer:
     amounts = op.integers("padding", 1)
     require(len(amounts) == 2 * len(op.shape(0)), "its padding does not suit its input")
     if len(op.operands) > 2:
@@ -23,22 +21,22 @@ def _pad(op: Operation) -> Buffer:
         fill = fills.item()
     else:
         fill = op.zero_point("input_zp", 2, op.dtype)
-    return basics.pad(op.network, op.tensor(0), np.reshape(amounts, (-1, 2)).tolist(), fill)
+    return op.builder.add(Pad(np.reshape(amounts, (-1, 2)).tolist(), fill), op.tensor(0))
 
 
-def _slice(op: Operation) -> Buffer:
+def _slice(op: TosaOperation) -> Buffer:
     starts, sizes = op.integers("start", 1), op.integers("size", 2)
-    return basics.take_block(op.network, op.tensor(0), starts, sizes)
+    return op.builder.take_block(op.tensor(0), starts, sizes)
 
 
-def _reverse(op: Operation) -> Buffer:
+def _reverse(op: TosaOperation) -> Buffer:
     ranges = [range(extent) for extent in op.shape(0)]
-    (axis,) = basics.axes_within([op.integer("axis")], len(ranges))
+    (axis,) = axes_within([op.integer("axis")], len(ranges))
     ranges[axis] = ranges[axis][::-1]
-    return basics.take_ranges(op.network, op.tensor(0), ranges)
+    return op.builder.add(Slice(tuple(ranges)), op.tensor(0))
 
 
-def _tile(op: Operation) -> Buffer:
+def _tile(op: TosaOperation) -> Buffer:
     shape, multiples = op.shape(0), op.integers("multiples", 1)
     require(
         len(multiples) == len(shape) and min(multiples, default=1) > 0,
@@ -49,21 +47,15 @@ def _tile(op: Operation) -> Buffer:
         return load(op.tensor(0), [i % extent for i, extent in zip(at, shape, strict=True)])
 
     tiled = [extent * count for extent, count in zip(shape, multiples, strict=True)]
-    return op.network.add(compute("tile", numbered(tiled), element))
+    return op.builder.formula(compute("tile", numbered(tiled), element))
 
 
-def _concat(op: Operation) -> Buffer:
-    return basics.concat(op.network, [op.tensor(0), *op.operands[1:]], op.integer("axis"))
+def _concat(op: TosaOperation) -> Buffer:
+    return op.builder.add(Concat(op.integer("axis")), op.tensor(0), *op.operands[1:])
 
 
-def _reshape(op: Operation) -> Buffer:
-    result = basics.reshape(op.network, op.tensor(0), op.integers("new_shape", 1))
-    # Converters put a reshape between a product and its rescale.
-    sums = op.origins.sums.get(op.tensor(0))
-    if sums and sums.low.ndim <= 1 and ir.shape_of(result)[-1:] == op.shape(0)[-1:]:
-        reshaped = op.network.reshape(sums.tensor, ir.shape_of(result))
-        op.origins.sums[result] = replace(sums, tensor=reshaped)
-    return result
+def _reshape(op: TosaOperation) -> Buffer:
+    return op.builder.reshape(op.tensor(0), op.integers("new_shape", 1))
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -74,5 +66,5 @@ CONVERTERS: dict[str, Converter] = {
     "reverse": _reverse,
     "slice": _slice,
     "tile": _tile,
-    "transpose": lambda op: basics.transpose(op.network, op.tensor(0), op.integers("perms", 1)),
+    "transpose": lambda op: op.builder.transpose(op.tensor(0), op.integers("perms", 1)),
 }

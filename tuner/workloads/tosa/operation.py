@@ -1,35 +1,25 @@
 """One TOSA operator while it is being read. Here the spellings of its arguments become one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
-from tuner.graph.basics import Unsupported, require
-from tuner.graph.integer.arithmetic import Term
-from tuner.graph.integer.rescale import Sums
+from tuner.graph.builder import GraphBuilder
+from tuner.graph.errors import Unsupported, require
 from tuner.graph.integer.scales import Array
-from tuner.graph.network import Network
-from tuner.graph.operators import Window
+from tuner.graph.shapes import Window
 from tuner.workloads.tosa.parser import Statement
 
 
 @dataclass(frozen=True, eq=False)
-class Origins:
-    """How int32 tensors came about, so that a later rescale can start from there and do less."""
+class TosaOperation:
+    """One statement of the text, with the values that its operands have in the graph."""
 
-    sums: dict[Buffer, Sums] = field(default_factory=dict)
-    terms: dict[Buffer, Term] = field(default_factory=dict)
-    pairs: dict[Buffer, tuple[Term, Term]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
-class Operation:
-    network: Network
-    origins: Origins
+    builder: GraphBuilder
     statement: Statement
     operands: Sequence[Buffer]
 
@@ -54,7 +44,7 @@ class Operation:
         return ir.shape_of(self.tensor(position))
 
     def constant(self, position: int, what: str) -> Array:
-        if (data := self.network.data_of(self.tensor(position))) is None:
+        if (data := self.builder.data_of(self.tensor(position))) is None:
             raise Unsupported(f"with {what} computed from an input")
         return data
 
@@ -111,4 +101,4 @@ class Operation:
             raise Unsupported(f"on {' and '.join(dict.fromkeys(types))}")
 
 
-Converter: TypeAlias = Callable[[Operation], Buffer]
+Converter: TypeAlias = Callable[[TosaOperation], Buffer]

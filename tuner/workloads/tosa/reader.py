@@ -9,17 +9,17 @@ from typing import Any
 from search_spaces import ir
 from search_spaces.ir import Buffer
 from tuner.errors import InputError
-from tuner.graph.basics import Malformed, Unsupported, require
+from tuner.graph.builder import GraphBuilder
+from tuner.graph.errors import Malformed, Unsupported, require
 from tuner.graph.formulas import new_buffer
 from tuner.graph.memory import check_fits_memory
-from tuner.graph.network import Network
-from tuner.graph.task_graph import Graph
+from tuner.graph.operator_graph import OperatorGraph
 from tuner.workloads.dims import check_dims_match
 from tuner.workloads.formats import WorkloadFile
 from tuner.workloads.refusals import check_not_mislabelled, unsupported_operators
 from tuner.workloads.tosa import elementwise_ops, layer_ops, movement
 from tuner.workloads.tosa.attributes import DTYPES, Elements
-from tuner.workloads.tosa.operation import Converter, Operation, Origins
+from tuner.workloads.tosa.operation import Converter, TosaOperation
 from tuner.workloads.tosa.parser import RETURNS, Function, Module, Statement, parse
 from tuner.workloads.tosa.tokens import TextError
 
@@ -32,10 +32,10 @@ CONVERTERS: dict[str, Converter] = {
 KNOWN = {*CONSTANTS, *CONVERTERS, *RETURNS}
 
 
-def read(file: WorkloadFile) -> Graph:
+def read(file: WorkloadFile) -> OperatorGraph:
     try:
         module = parse(_text_of(file.path), {name for name in KNOWN if name.startswith("tosa.")})
-        return _Reader(file, module).graph()
+        return _TosaReader(file, module).graph()
     except TextError as error:
         fix = "check --dim, or convert" if file.dims else "correct it, or convert"
         raise InputError(f"{file.path}, {error}; {fix} the model again") from None
@@ -67,28 +67,33 @@ def _text_of(path: Path) -> str:
     return text.rstrip("\x1a")
 
 
-class _Reader:
+class _TosaReader:
+    """The reader of a module's entry function."""
+
     def __init__(self, file: WorkloadFile, module: Module) -> None:
         self._file, self._resources = file, module.resources
         self._function = _entry_of(module, file.path)
-        self._network, self._origins = Network(), Origins()
+        self._builder = GraphBuilder()
         # The result of an operator that was refused is None.
         self._values: dict[str, Buffer | None] = {}
         self._refused: list[str] = []
 
-    def graph(self) -> Graph:
+    def graph(self) -> OperatorGraph:
         function = self._function
         if not function.body or function.body[-1].name not in RETURNS:
             raise TextError(function.line, f"function {function.name} does not end in a return")
         *body, last = function.body
         self._add_inputs()
         for statement in body:
-            self._values |= dict.fromkeys(statement.results, self._result_of(statement))
+            results = dict.fromkeys(statement.results, self._result_of(statement))
+            self._values |= results
+            made = {name: value for name, value in results.items() if value is not None}
+            self._builder.label(f"{statement.name} (line {statement.line})", made)
         if self._refused:
             raise self._refusal()
         outputs = self._operands_of(last)
         names = self._names("outputs", [f"out{i}" for i in range(len(outputs))])
-        return self._network.finish(list(zip(names, outputs, strict=True)))
+        return self._builder.finish(list(zip(names, outputs, strict=True)))
 
     def _add_inputs(self) -> None:
         """An open first axis is the batch. Another is called after its input and axis."""
@@ -107,7 +112,7 @@ class _Reader:
         check_dims_match(str(self._file.path), symbols, dims)
         for (value, kind), name, shape in zip(parameters.items(), names, shapes, strict=True):
             sizes = [dims[size] if isinstance(size, str) else size for size in shape]
-            self._values[value] = self._network.input(name, sizes, kind.dtype)
+            self._values[value] = self._builder.input(name, sizes, kind.dtype)
 
     def _names(self, side: str, defaults: list[str]) -> list[str]:
         entry: Any = self._function.attributes.get("tf.entry_function")
@@ -128,9 +133,7 @@ class _Reader:
                 raise Unsupported(f"on {dtype}")
             if statement.name in CONSTANTS:
                 return self._constant(statement)
-            result = CONVERTERS[statement.name](
-                Operation(self._network, self._origins, statement, operands)
-            )
+            result = CONVERTERS[statement.name](TosaOperation(self._builder, statement, operands))
             _check_declared(result, statement)
         except Unsupported as form:
             self._refused.append(f"{statement.name} ({form})")
@@ -155,7 +158,7 @@ class _Reader:
         array = elements.array(self._resources)
         what = f"{self._file.path}, line {statement.line}: the constant"
         check_fits_memory(what, [new_buffer("constant", array.shape, str(array.dtype))])
-        return self._network.constant(array)
+        return self._builder.constant(array)
 
     def _stand_in(self, statement: Statement) -> Buffer | None:
         """Reading goes on after an unsupported operator, so that one message names them all."""
@@ -165,7 +168,7 @@ class _Reader:
         if "const" in statement.name:
             return None
         shape = [size or self._file.dims.get("batch", 1) for size in kind.shape]
-        return self._network.input("unread", shape, kind.dtype)
+        return self._builder.input("unread", shape, kind.dtype)
 
     def _refusal(self) -> InputError:
         path, body = self._file.path, self._function.body

@@ -14,18 +14,19 @@ from dataclasses import replace
 from tvm import tirx
 
 from search_spaces import ir
+from search_spaces.analysis import is_contraction
 from search_spaces.ir import Buffer, Expr
 from search_spaces.stages import Stage, map_loads
 from tuner.graph import inlining, patterns
-from tuner.graph.dataflow import Call, Dataflow, Node
 from tuner.graph.formulas import broadcast_load, compute, load
+from tuner.graph.stage_graph import Node, OpaqueCall, StageGraph
 
 LONGEST_GROUP = 32
 
 Group = list[Stage]
 
 
-def fuse(flow: Dataflow) -> list[Group | Call]:
+def fuse(flow: StageGraph) -> list[Group | OpaqueCall]:
     """The groups and the calls, in an order in which they can run."""
     readers = flow.readers()
     positions = {node: position for position, node in enumerate(flow.nodes)}
@@ -43,9 +44,9 @@ def fuse(flow: Dataflow) -> list[Group | Call]:
                 group = _grow(flow, node, free, readers, positions)
                 free.difference_update(group)
                 found[group[-1]] = group
-    units: list[Group | Call] = []
+    units: list[Group | OpaqueCall] = []
     for node in flow.nodes:
-        if isinstance(node, Call):
+        if isinstance(node, OpaqueCall):
             units.append(node)
         elif node in found:
             units.append(inlining.collapsed(_in_one_shape(flow, found[node])))
@@ -53,7 +54,7 @@ def fuse(flow: Dataflow) -> list[Group | Call]:
 
 
 def _grow(
-    flow: Dataflow,
+    flow: StageGraph,
     first: Stage,
     free: set[Stage],
     readers: Mapping[Buffer, list[Node | None]],
@@ -65,14 +66,14 @@ def _grow(
     """
     fits = _fits_rows if patterns.is_row_reduction(first) else _fits_epilogue
     members, closed, waiting = [first], 1, set(readers[first.buffer])
-    bulks = {first.buffer: inlining.bulk_of(first, {})}
+    sizes = {first.buffer: inlining.expression_size(first, {})}
     while waiting and len(members) < LONGEST_GROUP:
         stage = min(waiting, key=lambda node: math.inf if node is None else positions[node])
         if not isinstance(stage, Stage) or stage not in free or not fits(flow, stage, members):
             break
-        known = {s: bulks[flow.storage(s)] for s in stage.sources if flow.storage(s) in bulks}
-        bulks[stage.buffer] = inlining.bulk_of(stage, known)
-        if bulks[stage.buffer].is_excessive:
+        known = {s: sizes[flow.storage(s)] for s in stage.sources if flow.storage(s) in sizes}
+        sizes[stage.buffer] = inlining.expression_size(stage, known)
+        if sizes[stage.buffer].is_excessive:
             break
         members.append(stage)
         waiting.remove(stage)
@@ -82,7 +83,7 @@ def _grow(
     return members[:closed]
 
 
-def _fits_rows(flow: Dataflow, stage: Stage, members: Group) -> bool:
+def _fits_rows(flow: StageGraph, stage: Stage, members: Group) -> bool:
     first, owned = members[0], {member.buffer for member in members}
     rows = patterns.elements(first.buffer)
     if patterns.points(stage) not in (rows, patterns.points(first)):
@@ -100,7 +101,7 @@ def _fits_rows(flow: Dataflow, stage: Stage, members: Group) -> bool:
     )
 
 
-def _fits_epilogue(flow: Dataflow, stage: Stage, members: Group) -> bool:
+def _fits_epilogue(flow: StageGraph, stage: Stage, members: Group) -> bool:
     owned, shape = {member.buffer for member in members}, ir.shape_of(members[0].buffer)
     if stage.reducer or patterns.points(stage) != math.prod(shape):
         return False
@@ -136,7 +137,7 @@ def _operand_shape(element: Expr, stage: Stage, shape: Sequence[int]) -> list[in
     return result
 
 
-def _in_one_shape(flow: Dataflow, group: Group) -> Group:
+def _in_one_shape(flow: StageGraph, group: Group) -> Group:
     """Moves the reshapes between a first stage and its epilogue to after the epilogue."""
     if patterns.is_row_reduction(group[0]):
         return group
@@ -147,7 +148,7 @@ def _in_one_shape(flow: Dataflow, group: Group) -> Group:
     return stages
 
 
-def _rewritten(flow: Dataflow, stage: Stage, earlier: Group) -> Stage:
+def _rewritten(flow: StageGraph, stage: Stage, earlier: Group) -> Stage:
     owned, shape = {member.buffer for member in earlier}, ir.shape_of(earlier[0].buffer)
     is_reshaped = ir.shape_of(stage.buffer) != shape
 
@@ -170,14 +171,16 @@ def _rewritten(flow: Dataflow, stage: Stage, earlier: Group) -> Stage:
     return compute(stage.name, extents, formula)
 
 
-def _with_producers_taken_in(flow: Dataflow, units: list[Group | Call]) -> list[Group | Call]:
+def _with_producers_taken_in(
+    flow: StageGraph, units: list[Group | OpaqueCall]
+) -> list[Group | OpaqueCall]:
     """Moves a lone stage into the one group that reads it, where that costs nothing."""
     read_by: dict[Buffer, set[int | None]] = defaultdict(set)
     for _, buffer in flow.outputs:
         read_by[flow.storage(buffer)].add(None)
-    kept: dict[int, Group | Call] = {}
+    kept: dict[int, Group | OpaqueCall] = {}
     for position, unit in reversed(list(enumerate(units))):
-        nodes: Sequence[Node] = [unit] if isinstance(unit, Call) else unit
+        nodes: Sequence[Node] = [unit] if isinstance(unit, OpaqueCall) else unit
         home = position
         if isinstance(unit, list) and len(unit) == 1 and len(read_by[unit[0].buffer]) == 1:
             (reader,) = read_by[unit[0].buffer]
@@ -189,8 +192,8 @@ def _with_producers_taken_in(flow: Dataflow, units: list[Group | Call]) -> list[
     return [kept[position] for position in sorted(kept)]
 
 
-def _merged(flow: Dataflow, producer: Stage, group: Group | Call) -> Group | None:
-    if isinstance(group, Call) or producer.reducer:
+def _merged(flow: StageGraph, producer: Stage, group: Group | OpaqueCall) -> Group | None:
+    if isinstance(group, OpaqueCall) or producer.reducer:
         return None
     reads = [
         (stage, source)
@@ -212,6 +215,6 @@ def _merged(flow: Dataflow, producer: Stage, group: Group | Call) -> Group | Non
     is_one_move = patterns.only_moves_data(producer) and patterns.is_transposition(reader)
     if is_alone or is_one_move or (reader.reducer and patterns.reads_plainly(producer)):
         merged = inlining.inlined_if_free(producer, reader)
-        if merged and patterns.is_contraction(merged) == patterns.is_contraction(reader):
+        if merged and is_contraction(merged) == is_contraction(reader):
             return [merged if stage is reader else stage for stage in group]
     return None

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from tvm import tirx
 
@@ -10,31 +9,13 @@ from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
 from search_spaces.stages import Stage
 from tuner.graph.formulas import broadcast_load, compute, literal, load, numbered, reduce
-
-
-@dataclass(frozen=True)
-class Window:
-    """How a window slides along one axis."""
-
-    taps: int
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
-
-    def positions(self, extent: int) -> int:
-        reach = (self.taps - 1) * self.dilation + 1
-        return (self.before + extent + self.after - reach) // self.stride + 1
-
-    def at(self, position: Expr, tap: Expr) -> Expr:
-        """An index into the padded input."""
-        return position * self.stride + tap * self.dilation
+from tuner.graph.shapes import Window, sum_dtype
 
 
 def widened(value: Expr) -> Expr:
-    """Sums of narrower integers are int32."""
-    is_narrow = ir.dtype_of(value) in ("int8", "uint8", "int16")
-    return tirx.Cast("int32", value) if is_narrow else value
+    """The value in the type in which it is summed."""
+    dtype = sum_dtype(ir.dtype_of(value))
+    return value if dtype == ir.dtype_of(value) else tirx.Cast(dtype, value)
 
 
 def pad(x: Buffer, axes: str, windows: Mapping[str, Window], fill: Expr) -> list[Stage]:

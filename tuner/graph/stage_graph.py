@@ -14,7 +14,7 @@ from tuner.graph.formulas import new_buffer
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class OpaqueCall:
     """A function that stays as it is written. Its parameters are `sources`, then `results`."""
 
     func: PrimFunc
@@ -22,16 +22,16 @@ class Call:
     results: tuple[Buffer, ...]
 
 
-Node: TypeAlias = Stage | Call
+Node: TypeAlias = Stage | OpaqueCall
 
 
 def results_of(node: Node) -> tuple[Buffer, ...]:
-    return node.results if isinstance(node, Call) else (node.buffer,)
+    return node.results if isinstance(node, OpaqueCall) else (node.buffer,)
 
 
 @dataclass(eq=False)
-class Dataflow:
-    """`nodes` can be run in order. Each buffer is written once, or is in `data` or `views`."""
+class StageGraph:
+    """A model as stages in order. Each buffer is written once, or is in `data` or `views`."""
 
     inputs: list[Buffer] = field(default_factory=list)
     outputs: list[tuple[str, Buffer]] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Rewrites that remove stages after a convolution or a matrix product."""
+"""Folds the scales and shifts after a convolution or a product into its weights and bias."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from search_spaces import ir
+from search_spaces.analysis import is_contraction
 from search_spaces.ir import Expr
 from search_spaces.stages import Stage
-from tuner.graph import layout, patterns
-from tuner.graph.dataflow import Dataflow, Node
+from tuner.graph import patterns
 from tuner.graph.formulas import broadcast_load, follow, load
+from tuner.graph.stage_graph import Node, StageGraph
 
 Array = NDArray[Any]
 
 
-def fold_scales(flow: Dataflow) -> None:
+def fold_scales(flow: StageGraph) -> None:
     """Turns `(x @ w + b) * s + t`, which is what a batch norm leaves, into `x @ w' + b'`."""
     readers = flow.readers()
     changes: dict[Node, list[Stage]] = {}
@@ -41,30 +42,9 @@ def fold_scales(flow: Dataflow) -> None:
     flow.nodes = [new for node in flow.nodes for new in changes.get(node, [node])]
 
 
-def write_results_transposed(flow: Dataflow) -> None:
-    """A product that is only transposed, as attention's heads are, is written in that order."""
-    readers = flow.readers()
-    changes: dict[Node, list[Stage]] = {}
-    for stage in flow.nodes:
-        if not isinstance(stage, Stage) or not patterns.is_contraction(stage):
-            continue
-        copy, *others = readers[stage.buffer]
-        if others or not isinstance(copy, Stage) or not patterns.is_transposition(copy):
-            continue
-        shape, read = ir.shape_of(stage.buffer), ir.shape_of(copy.value.source)
-        long, goes_to = patterns.long_axes(shape), patterns.axes_of(copy.value, copy) or [0]
-        is_same_shape = [shape[i] for i in long] == [read[i] for i in patterns.long_axes(read)]
-        # Vectors run along the last axis, so moving that one is not free.
-        if is_same_shape and long and goes_to[-1] == max(goes_to):
-            long_order = [axis for _, axis in sorted(zip(goes_to, long, strict=True))]
-            written = layout.reordered(stage, layout.order_with(shape, long_order))
-            flow.views[copy.buffer] = written.buffer
-            changes |= {stage: [written], copy: []}
-    flow.nodes = [new for node in flow.nodes for new in changes.get(node, [node])]
-
-
-def _weights_of(flow: Dataflow, stage: Stage) -> Expr | None:
-    if patterns.is_contraction(stage) and ir.dtype_of(stage.buffer) in ("float32", "float64"):
+def _weights_of(flow: StageGraph, stage: Stage) -> Expr | None:
+    is_float = ir.dtype_of(stage.buffer) in ("float32", "float64")
+    if is_float and is_contraction(stage) and isinstance(stage.value, tirx.Mul):
         for factor in (stage.value.b, stage.value.a):
             is_constant = isinstance(factor, tvm.ir.TensorLoad) and factor.source in flow.data
             if is_constant and patterns.axes_of(factor, stage) is not None:
@@ -72,7 +52,7 @@ def _weights_of(flow: Dataflow, stage: Stage) -> Expr | None:
     return None
 
 
-def _affine(flow: Dataflow, stage: Stage, previous: Stage) -> tuple[Array, Array] | None:
+def _affine(flow: StageGraph, stage: Stage, previous: Stage) -> tuple[Array, Array] | None:
     """The scale and the shift, if the stage does no more than that to the previous one."""
     value = stage.value
     if stage.reducer or not isinstance(value, tirx.Add | tirx.Sub | tirx.Mul | tirx.Div):
@@ -95,7 +75,7 @@ def _affine(flow: Dataflow, stage: Stage, previous: Stage) -> tuple[Array, Array
     return step if np.isfinite(operand).all() else None
 
 
-def _constant(flow: Dataflow, expr: Expr, stage: Stage) -> Array | None:
+def _constant(flow: StageGraph, expr: Expr, stage: Stage) -> Array | None:
     """The values of a constant operand, shaped to broadcast against the stage's result."""
     if isinstance(expr, tirx.FloatImm):
         return np.asarray(expr.value)
@@ -121,7 +101,7 @@ def _spread_over(weights: Expr, anchor: Stage, scale: Array) -> Array | None:
 
 
 def _scaled(
-    flow: Dataflow, anchor: Stage, weights: Expr, scale: Array, shift: Array
+    flow: StageGraph, anchor: Stage, weights: Expr, scale: Array, shift: Array
 ) -> list[Stage]:
     dtype, channels = ir.dtype_of(anchor.buffer), ir.shape_of(anchor.buffer)[-1:]
     if (scale != 1).any():

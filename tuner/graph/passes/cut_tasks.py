@@ -11,17 +11,17 @@ from search_spaces.ir import Buffer, Expr
 from search_spaces.stages import Stage, map_loads
 from search_spaces.task import Task
 from tuner.graph import patterns
-from tuner.graph.dataflow import Call, Dataflow
 from tuner.graph.formulas import load, new_buffer, task_of
+from tuner.graph.stage_graph import OpaqueCall, StageGraph
 from tuner.graph.task_graph import Graph, Step, Tensor
 
 
-def assemble(flow: Dataflow, units: Sequence[list[Stage] | Call]) -> Graph:
+def cut_tasks(flow: StageGraph, units: Sequence[list[Stage] | OpaqueCall]) -> Graph:
     tensors = _Tensors(flow)
     inputs = tuple(map(tensors.of, flow.inputs))
     steps = []
     for unit in units:
-        if isinstance(unit, Call):
+        if isinstance(unit, OpaqueCall):
             buffers = [*unit.sources, *unit.results]
             task = Task.of(unit.func, _constant_positions(flow, buffers))
         else:
@@ -32,9 +32,9 @@ def assemble(flow: Dataflow, units: Sequence[list[Stage] | Call]) -> Graph:
 
 
 class _Tensors:
-    """One Tensor for each buffer, each with a name of its own."""
+    """A table with one Tensor for each buffer, each with a name of its own."""
 
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(self, flow: StageGraph) -> None:
         self._flow = flow
         self._known: dict[Buffer, Tensor] = {}
         self._names = {flow.storage(buffer): name for name, buffer in flow.outputs}
@@ -70,7 +70,7 @@ class _Tensors:
         return name
 
 
-def _task_of_group(flow: Dataflow, group: list[Stage]) -> tuple[Task, list[Buffer]]:
+def _task_of_group(flow: StageGraph, group: list[Stage]) -> tuple[Task, list[Buffer]]:
     """Parameters are the activations, the constants and the result, each in order of first use."""
     owned = {stage.buffer for stage in group}
     stages = [_with_operands_in_order(flow, stage, owned) for stage in group]
@@ -94,7 +94,7 @@ def _task_of_group(flow: Dataflow, group: list[Stage]) -> tuple[Task, list[Buffe
     return task_of(list(params.values()), renamed, _constant_positions(flow, buffers)), buffers
 
 
-def _with_operands_in_order(flow: Dataflow, stage: Stage, owned: set[Buffer]) -> Stage:
+def _with_operands_in_order(flow: StageGraph, stage: Stage, owned: set[Buffer]) -> Stage:
     """Drops a broadcast operand's axes of 1, and lays a constant out as the stage walks it."""
     done: dict[tuple[Buffer, tuple[int, ...]], Buffer] = {}
 
@@ -115,7 +115,7 @@ def _with_operands_in_order(flow: Dataflow, stage: Stage, owned: set[Buffer]) ->
 
 
 def _with_equal_views_joined(
-    flow: Dataflow, stages: list[Stage], owned: set[Buffer]
+    flow: StageGraph, stages: list[Stage], owned: set[Buffer]
 ) -> list[Stage]:
     first: dict[tuple[Buffer, tuple[int, ...]], Buffer] = {}
     joined = {
@@ -127,7 +127,7 @@ def _with_equal_views_joined(
     return [replace(stage, value=ir.substitute(stage.value, joined)) for stage in stages]
 
 
-def _constant_positions(flow: Dataflow, buffers: Sequence[Buffer]) -> list[int]:
+def _constant_positions(flow: StageGraph, buffers: Sequence[Buffer]) -> list[int]:
     return [position for position, buffer in enumerate(buffers) if buffer in flow.data]
 
 

@@ -1,0 +1,157 @@
+"""What a reader of a model format writes to: operators go in, and an OperatorGraph comes out.
+
+builder = GraphBuilder()
+x = builder.input("x", (SizeRange("rows", 1, 512), 16), "float32")
+y = builder.add(MatMul(), x, builder.constant(weights))
+builder.label("dense", {"y": y})
+graph = builder.finish([("y", y)])
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from tvm import tirx
+
+from search_spaces.ir import Buffer, Expr
+from search_spaces.stages import Stage
+from tuner.graph.errors import require
+from tuner.graph.formulas import INDEX, index
+from tuner.graph.integer.scales import Array
+from tuner.graph.memory import check_fits_memory
+from tuner.graph.operator_graph import OperatorGraph, OperatorNode
+from tuner.graph.operators.base import Operator
+from tuner.graph.operators.general import Elementwise, Formula
+from tuner.graph.operators.movement import Reshape, Slice, Transpose
+from tuner.graph.shapes import Extent, Shape, SizeRange, ValueType, axes_within, fixed
+
+
+class GraphBuilder:
+    """An operator graph that is being read. It checks each operator as it is added."""
+
+    def __init__(self) -> None:
+        self._inputs: list[Buffer] = []
+        self._nodes: list[OperatorNode] = []
+        self._labelled = 0
+        self._types: dict[Buffer, ValueType] = {}
+        self._names: dict[Buffer, str] = {}
+        self._constants: dict[Buffer, Array] = {}
+        self._parameters: set[Buffer] = set()
+        self._size_variables: dict[SizeRange, Expr] = {}
+        # The nodes that depend on no input, and what `data_of` has worked out from them.
+        self._constant_nodes: dict[Buffer, OperatorNode] = {}
+        self._known: dict[Buffer, Array] = {}
+
+    def input(self, name: str, shape: Sequence[Extent], dtype: str) -> Buffer:
+        value = self._value(name, ValueType(tuple(shape), dtype), f"input {name}")
+        self._inputs.append(value)
+        self._names[value] = name
+        return value
+
+    def constant(self, array: Array) -> Buffer:
+        value = self._value("constant", ValueType(array.shape, str(array.dtype)), "a constant")
+        self._constants[value] = self._known[value] = array
+        return value
+
+    def parameter(self, array: Array) -> Buffer:
+        """A constant that never becomes a literal, so that its value is no part of any task."""
+        self._parameters.add(value := self.constant(np.atleast_1d(array)))
+        return value
+
+    def add(self, operator: Operator, *operands: Buffer) -> Buffer:
+        """Raises Malformed or Unsupported if the operator cannot take these operands."""
+        (result,) = self.add_with_results(operator, *operands)
+        return result
+
+    def add_with_results(self, operator: Operator, *operands: Buffer) -> list[Buffer]:
+        inferred = operator.infer([self._types[operand] for operand in operands])
+        kind = type(operator).__name__
+        types = inferred if isinstance(inferred, list) else [inferred]
+        results = [self._value(kind.lower(), each, f"the operator {kind}") for each in types]
+        self._nodes.append(node := OperatorNode(operator, operands, tuple(results)))
+        if all(x in self._known or x in self._constant_nodes for x in operands):
+            self._constant_nodes |= dict.fromkeys(results, node)
+        return results
+
+    def label(self, origin: str, tensors: Mapping[str, Buffer]) -> None:
+        """Says which node of the model the nodes since the last label are, and what it made."""
+        added = self._nodes[self._labelled :]
+        self._nodes[self._labelled :] = [replace(node, origin=origin) for node in added]
+        self._labelled = len(self._nodes)
+        for name, value in tensors.items():
+            self._names.setdefault(value, name)
+
+    def finish(self, outputs: Sequence[tuple[str, Buffer]]) -> OperatorGraph:
+        """`outputs` are the model's results, with their names."""
+        return OperatorGraph(
+            tuple(self._inputs),
+            tuple(outputs),
+            tuple(self._nodes),
+            self._types,
+            self._constants,
+            frozenset(self._parameters),
+            self._names,
+        )
+
+    def shape(self, value: Buffer) -> Shape:
+        return self._types[value].shape
+
+    def data_of(self, value: Buffer) -> Array | None:
+        """The elements of a value that depends on no input. Asking does not change the graph."""
+        waiting = [value] if value in self._constant_nodes else []
+        while waiting and value not in self._known:
+            node = self._constant_nodes[waiting[-1]]
+            if unknown := [x for x in node.operands if x not in self._known]:
+                waiting.append(unknown[0])
+                continue
+            self._known |= node.evaluate([self._known[x] for x in node.operands])
+            if waiting.pop() not in self._known:
+                return None
+        return self._known.get(value)
+
+    def elementwise(self, name: str, formula: Callable[..., Expr], *operands: Buffer) -> Buffer:
+        """`formula` gets an element of each operand."""
+        elements = tuple(tirx.Var("element", self._types[x].dtype) for x in operands)
+        return self.add(Elementwise(name, elements, formula(*elements)), *operands)
+
+    def formula(self, stage: Stage) -> Buffer:
+        """`stage` loads from values of this graph."""
+        return self.add(Formula(stage), *stage.sources)
+
+    def reshape(self, x: Buffer, shape: Sequence[int]) -> Buffer:
+        """One extent may be -1, for what is left."""
+        size, known = math.prod(fixed(self.shape(x))), math.prod(n for n in shape if n != -1)
+        return self.add(
+            Reshape(tuple(int(size // max(known, 1) if n == -1 else n) for n in shape)), x
+        )
+
+    def transpose(self, x: Buffer, axes: Sequence[int]) -> Buffer:
+        return self.add(Transpose(tuple(axes_within(axes, len(x.shape)))), x)
+
+    def take_block(self, x: Buffer, starts: Sequence[int], sizes: Sequence[int]) -> Buffer:
+        """A size of -1 takes the rest of its axis."""
+        shape = fixed(self.shape(x))
+        require(
+            len(starts) == len(sizes) == len(shape), f"its bounds do not suit the shape {shape}"
+        )
+        ranges = [
+            range(start, extent if size == -1 else start + size)
+            for start, size, extent in zip(starts, sizes, shape, strict=True)
+        ]
+        return self.add(Slice(tuple(ranges)), x)
+
+    def _value(self, name: str, kind: ValueType, what: str) -> Buffer:
+        extents = [
+            self._size_variables.setdefault(n, tirx.Var(n.name, INDEX))
+            if isinstance(n, SizeRange)
+            else index(n)
+            for n in kind.shape
+        ]
+        value = tirx.decl_buffer(extents, kind.dtype, name, layout=None)
+        self._types[value] = kind
+        if not any(isinstance(n, SizeRange) for n in kind.shape):
+            check_fits_memory(what, [value])
+            if 0 in kind.shape:
+                self._known[value] = np.empty(fixed(kind.shape), kind.dtype)
+        return value

@@ -1,0 +1,117 @@
+"""The operators that only move elements."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from search_spaces import ir
+from search_spaces.ir import Buffer
+from tuner.graph import basics
+from tuner.graph.errors import require
+from tuner.graph.operators.base import Lowering, Operator
+from tuner.graph.shapes import (
+    Shape,
+    SizeRange,
+    ValueType,
+    axes_within,
+    fixed,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape(Operator):
+    """The same elements, in row-major order, under another shape."""
+
+    shape: Shape
+
+    def infer(self, operands: Sequence[ValueType]) -> ValueType:
+        (x,) = operands
+        is_valid = _size(x.shape) == _size(self.shape)
+        is_valid &= all(isinstance(n, SizeRange) or n >= 0 for n in self.shape)
+        require(is_valid, f"the shape {x.shape} cannot become {self.shape}")
+        return ValueType(self.shape, x.dtype)
+
+    def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
+        network, (x,), shape = lowering.network, operands, lowering.shape(self.shape)
+        result, sums = network.reshape(x, shape), lowering.sums.get(x)
+        # Converters put a reshape between a product and its requantization.
+        if sums and sums.low.ndim <= 1 and tuple(shape[-1:]) == ir.shape_of(x)[-1:]:
+            lowering.sums[result] = replace(sums, tensor=network.reshape(sums.tensor, shape))
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Transpose(Operator):
+    """A tensor with its axes in another order. Whether data moves is for the layouts to decide."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, operands: Sequence[ValueType]) -> ValueType:
+        (x,) = operands
+        is_order = sorted(self.axes) == list(range(len(x.shape)))
+        require(is_order, f"{list(self.axes)} is not an order of its axes")
+        return ValueType(tuple(x.shape[axis] for axis in self.axes), x.dtype)
+
+    def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
+        return lowering.network.transpose(operands[0], self.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Pad(Operator):
+    """Padding with `fill`. `amounts` has what goes before and after each axis."""
+
+    amounts: Sequence[Sequence[int]]
+    fill: float
+
+    def infer(self, operands: Sequence[ValueType]) -> ValueType:
+        (x,) = operands
+        is_valid = len(self.amounts) == len(x.shape) and all(min(p) >= 0 for p in self.amounts)
+        require(is_valid, f"its padding {self.amounts} does not suit the shape {x.shape}")
+        pairs = zip(x.shape, map(sum, self.amounts), strict=True)
+        return ValueType(tuple(fixed([n])[0] + more if more else n for n, more in pairs), x.dtype)
+
+    def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
+        return basics.pad(lowering.network, operands[0], self.amounts, self.fill)
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Operator):
+    """The elements at a range of indices along each axis."""
+
+    ranges: tuple[range, ...]
+
+    def infer(self, operands: Sequence[ValueType]) -> ValueType:
+        shape = fixed(operands[0].shape)
+        is_inside = len(self.ranges) == len(shape) and all(
+            taken and 0 <= taken[0] < extent and 0 <= taken[-1] < extent
+            for taken, extent in zip(self.ranges, shape, strict=True)
+        )
+        require(is_inside, f"its slice is empty or lies outside the shape {shape}")
+        return ValueType(tuple(map(len, self.ranges)), operands[0].dtype)
+
+    def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
+        return basics.take_ranges(lowering.network, operands[0], self.ranges)
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Operator):
+    """Tensors joined along an axis."""
+
+    axis: int
+
+    def infer(self, operands: Sequence[ValueType]) -> ValueType:
+        first = operands[0].shape
+        (axis,) = axes_within([self.axis], len(first))
+        kinds = {(x.shape[:axis], x.shape[axis + 1 :], len(x.shape), x.dtype) for x in operands}
+        require(len(kinds) == 1, "its inputs differ in shape or type")
+        length = sum(fixed(x.shape[axis] for x in operands))
+        return ValueType((*first[:axis], length, *first[axis + 1 :]), operands[0].dtype)
+
+    def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
+        return basics.concat(lowering.network, operands, self.axis % len(operands[0].shape))
+
+
+def _size(shape: Shape) -> tuple[int, list[str]]:
+    """The number of elements, as a number and the ranges that multiply it."""
+    names = sorted(n.name for n in shape if isinstance(n, SizeRange))
+    return math.prod(n for n in shape if not isinstance(n, SizeRange)), names

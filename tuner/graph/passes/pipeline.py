@@ -1,0 +1,25 @@
+"""The order of the passes: operators become stages, and stages become tasks."""
+
+from tuner.graph.operator_graph import OperatorGraph
+from tuner.graph.passes.context import PassContext
+from tuner.graph.passes.cut_tasks import cut_tasks
+from tuner.graph.passes.expand_operators import expand_operators
+from tuner.graph.passes.fold_constants import fold_constants
+from tuner.graph.passes.fold_scales import fold_scales
+from tuner.graph.passes.fuse import fuse
+from tuner.graph.passes.match_quantized_adds import match_quantized_adds
+from tuner.graph.passes.transpose_results import transpose_results
+from tuner.graph.task_graph import Graph
+
+#: Each takes an operator graph and the context, and returns another graph.
+OPERATOR_PASSES = (match_quantized_adds, fold_constants)
+
+
+def lower_graph(graph: OperatorGraph, context: PassContext) -> Graph:
+    """Leaves `graph` as it is, so that it can be lowered again in another context."""
+    for rewrite in OPERATOR_PASSES:
+        graph = rewrite(graph, context)
+    stages = expand_operators(graph, context)
+    fold_scales(stages)
+    transpose_results(stages)
+    return cut_tasks(stages, fuse(stages))
