@@ -25,7 +25,7 @@ from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.accelerator.tiled import TiledContractionSpace
 from search_spaces.space import Params, realize
 from tuner.checking.arrays import GuardedArray
-from tuner.measure.accelerator.library import Library
+from tuner.measure.accelerator.library import AcceleratorLibrary
 from tuner.measure.accelerator.toolchain import Toolchain
 from tuner.system.compiler import find_compiler
 from tuner.workloads.loading import load_workload
@@ -81,7 +81,7 @@ def space_of(spec: str, simulator: Toolchain) -> TiledContractionSpace:
 def count_cycles(space: TiledContractionSpace, params: Params, simulator: Toolchain) -> float:
     kernel = realize(space, params)[1].kernel
     arrays = [GuardedArray(ir.shape_of(each), ir.dtype_of(each)) for each in kernel.params]
-    library = Library(simulator.library({"kernel": kernel}))
+    library = AcceleratorLibrary(simulator.library({"kernel": kernel}))
     return library.cost("kernel", [array.tensor for array in arrays])
 
 

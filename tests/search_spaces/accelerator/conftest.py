@@ -10,7 +10,7 @@ from search_spaces.space import realize
 from tuner.checking.host_arrays import check_program
 from tuner.checking.reference import expect, make_inputs
 from tuner.exporting.program_check import Built, functions_of
-from tuner.measure.accelerator.library import Library
+from tuner.measure.accelerator.library import AcceleratorLibrary
 from tuner.measure.accelerator.toolchain import Toolchain
 from tuner.schedules.spaces import SpaceOptions
 from tuner.workloads.loading import load_workload
@@ -43,7 +43,7 @@ class Machine:
     def run(self, space, params, inputs=None):
         """The simulated cycles of a point and its outputs, which must equal the reference's."""
         _, program = realize(space, params)
-        library = Library(self.toolchain.library(functions_of([program])))
+        library = AcceleratorLibrary(self.toolchain.library(functions_of([program])))
         cycles = []
         module = {
             name: lambda *tensors, name=name: cycles.append(library.cost(name, tensors))

@@ -13,7 +13,7 @@ from search_spaces.target import Target
 from tuner.checking.arrays import GuardedArray
 from tuner.checking.kernel_check import Runnable
 from tuner.errors import InputError
-from tuner.measure.accelerator.library import Library
+from tuner.measure.accelerator.library import AcceleratorLibrary
 from tuner.measure.accelerator.toolchain import Toolchain
 from tuner.measure.device import Artifact, Compiler, Device, MeasureJob
 from tuner.measure.options import DeviceOptions, is_remote
@@ -86,7 +86,7 @@ class LibraryDevice(WorkerDevice):
 
 @functools.lru_cache(2)  # a kernel and its `prepare`, since a simulator's memories are large
 def _load(artifact: Artifact, name: str) -> Runnable[GuardedArray]:
-    library = Library(artifact.code)
+    library = AcceleratorLibrary(artifact.code)
     return lambda arrays, calls: library.cost(name, [each.tensor for each in arrays], calls)
 
 

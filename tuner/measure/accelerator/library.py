@@ -13,7 +13,7 @@ from tuner.system.faults import Fault
 from tuner.system.loader import LoadError, SharedObject
 
 
-class Library:
+class AcceleratorLibrary:
     """An accelerator's kernels, loaded together with their driver or the simulator.
 
     It is unloaded with the last reference, since a simulator's memories are large.
@@ -51,7 +51,7 @@ class Library:
         return max(native.sim_cycles() / calls, 1.0)
 
 
-def simulated(description: Description, functions: Mapping[str, PrimFunc]) -> Library:
+def simulated(description: Description, functions: Mapping[str, PrimFunc]) -> AcceleratorLibrary:
     """The functions on the simulator, built with this machine's compiler."""
     toolchain = Toolchain.with_simulator(find_compiler(None, None), description)
-    return Library(toolchain.library(functions))
+    return AcceleratorLibrary(toolchain.library(functions))

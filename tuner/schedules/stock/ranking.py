@@ -39,13 +39,13 @@ def choose_for_stock(
     """The best first. An unchecked trial comes after every checked one but the untuned function."""
     rewrites = {name for name, _ in REWRITES} - {DIRECT.name}
     limit = max(count, _CONSIDERED)
-    leaders = store.fastest(scope, limit, exclude_variants=rewrites)
+    fastest = store.fastest(scope, limit, exclude_variants=rewrites)
     # These need nothing of ours, so they count however many of our own are ahead of them.
     for space in (GeneratedSpace.name, STOCK_SPACE, IMPORTED_SPACE, BASELINE_SPACE):
-        leaders += store.fastest(scope, count, space=space)
-    leaders.sort(key=lambda trial: trial.cost or 0)
+        fastest += store.fastest(scope, count, space=space)
+    fastest.sort(key=lambda trial: trial.cost or 0)
     winner = store.best(scope)
-    ranked = _ranked([winner, *leaders] if winner else leaders, task, target, count)
+    ranked = _ranked([winner, *fastest] if winner else fastest, task, target, count)
     if not unchecked:
         return ranked
     tuned = [each for each in ranked if each.trial.record.space != BASELINE_SPACE]
