@@ -21,7 +21,7 @@ from uuid import uuid4
 from sqlalchemy import Connection, insert
 
 from db import open_store, schema
-from db.claims import Point
+from db.claims import ClaimedPoint
 from db.records import Scope, SourceRecord, WorkloadRecord
 from db.sources import lock_scope
 
@@ -60,7 +60,9 @@ def add_trials(run: int, scope: Scope, count: int, connection: Connection) -> No
     rows = []
     for n in range(count):
         version = "2" if n >= count - CURRENT_TRIALS else "1"
-        point = Point("tiles" if n else "baseline", version, {"tile_m": n // 64, "tile_n": n % 64})
+        point = ClaimedPoint(
+            "tiles" if n else "baseline", version, {"tile_m": n // 64, "tile_n": n % 64}
+        )
         rows.append(
             {
                 "uid": uuid4().hex,

@@ -40,6 +40,8 @@ class _Workload:
 def main(argv: Sequence[str]) -> None:
     parser = _parser()
     options = parser.parse_args(argv)
+    if options.loads < 1:
+        parser.error("give --loads of 1 or more")
     revision = unpack(options.commit, options.cache)
     workloads = _workloads(options)
     if not workloads:
@@ -50,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
         }
         with open_processes([EARLIER, CURRENT, CONTROL]) as processes:
             results = {
-                name: _compare(processes, each, *libraries[name], revision)
+                name: _compare(processes, each, *libraries[name], revision, options.loads)
                 for name, each in workloads.items()
             }
         _print(results, threads, revision)
@@ -69,6 +71,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--suite", choices=SUITES, default="all", help="of layers")
     parser.add_argument(
         "--model-time", default="60s", help="in place of --time for a model (default %(default)s)"
+    )
+    parser.add_argument(
+        "--loads", type=int, default=3, help="of each library, each timed (default %(default)s)"
     )
     models.add_folder_option(parser)
     return parser
@@ -106,6 +111,7 @@ def _compare(
     earlier: Path,
     current: Path,
     revision: Revision,
+    loads: int,
 ) -> tuple[Times, float]:
     """Returns each side's seconds per call, and the largest difference between their results."""
     layer = workload.layer
@@ -113,7 +119,11 @@ def _compare(
     # Each library is loaded by the code that exported it, since a call's overhead counts too.
     before = partial(implementations.ours, earlier, *arrays, revision.folder)
     after = partial(implementations.ours, current, *arrays)
-    times, results = time_interleaved(processes, {EARLIER: before, CURRENT: after, CONTROL: before})
+    setups = {EARLIER: before, CURRENT: after, CONTROL: before}
+    # A kernel's speed can depend on where its arrays lie in memory, which changes with each load.
+    runs = [time_interleaved(processes, setups) for _ in range(loads)]
+    times = {side: statistics.median(each[side] for each, _ in runs) for side in setups}
+    _, results = runs[0]
     return times, models.largest_difference(results[EARLIER], results[CURRENT])
 
 
