@@ -1,10 +1,11 @@
 """Reads a TOSA model from MLIR text."""
 
-import codecs
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
@@ -57,8 +58,7 @@ def _text_of(path: Path) -> str:
                 f"{command} {files} (from pip install tosa-tools)"
             )
     check_not_mislabelled(path, "MLIR text")
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    text, _ = webencodings.decode(content, "utf-8")
     if "\0" in text[:4096]:
         raise InputError(f"{path} is not MLIR text; write the model with the converter's --text")
     # Editors on Windows and the web leave these behind.
