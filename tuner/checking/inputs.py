@@ -119,7 +119,7 @@ def _stages(task: Task) -> dict[Buffer, Stage]:
 
 
 class _IntegerRanges:
-    """Narrows each integer input until the indices, shifts and divisors made from it are valid."""
+    """The ranges of integer inputs that keep every index, shift and divisor valid."""
 
     def __init__(self, task: Task) -> None:
         body = task.func.body

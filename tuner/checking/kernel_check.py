@@ -32,7 +32,7 @@ class Signature:
 
 
 class ArrayState(enum.IntFlag):
-    """What an inspection finds of an array. The values are also those of the remote harness."""
+    """The state of an array after a call. The values are also those of the remote harness."""
 
     WRITTEN_BEFORE_THE_START = 1
     WRITTEN_PAST_THE_END = 2

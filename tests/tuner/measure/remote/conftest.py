@@ -14,21 +14,15 @@ import psutil
 import pytest
 import tvm
 import tvm_ffi
-from tvm import te, topi
 
-from search_spaces.task import Task
 from tuner.measure.measurer import open_measurer
 from tuner.measure.options import DeviceOptions
 from tuner.measure.remote.address import Endpoint
 from tuner.measure.remote.channel import Lost
 from tuner.measure.remote.tracker import Tracker
-from tuner.schedules.outcomes import Point
-from tuner.schedules.spaces import SpaceChoice
-from tuner.system import machine_lock
 from tuner.system.limits import Limits, Stop
 
 HERE = Path(__file__).parent
-SPACES = HERE.parent / "sample_spaces.py"
 
 
 def wait_until(condition, seconds=120):
@@ -170,13 +164,6 @@ class Network:
                 end.shutdown(socket.SHUT_RDWR)
 
 
-@pytest.fixture(autouse=True)
-def own_locks(tmp_path, monkeypatch):
-    for name in ("GATE", "CORES"):
-        (tmp_path / name).touch()
-        monkeypatch.setattr(machine_lock, name, str(tmp_path / name))
-
-
 @pytest.fixture(scope="session")
 def minimal_program(tmp_path_factory):
     program = tmp_path_factory.mktemp("minimal") / "server"
@@ -245,22 +232,6 @@ def until():
 @pytest.fixture
 def unused_port():
     return free_port()
-
-
-@pytest.fixture(scope="session")
-def task():
-    a, b = te.placeholder((48, 32), name="a"), te.placeholder((32, 40), name="b")
-    return Task.of(te.create_prim_func([a, b, topi.matmul(a, b)]), constants=[1])
-
-
-@pytest.fixture(scope="session")
-def tiled():
-    return lambda tile, **more: Point(SpaceChoice("Tiled", SPACES), {"tile": tile, **more})
-
-
-@pytest.fixture(scope="session")
-def faulty():
-    return lambda fault, **more: Point(SpaceChoice("Faulty", SPACES), {"fault": fault, **more})
 
 
 @pytest.fixture(scope="session")

@@ -71,5 +71,5 @@ def test_bad_addresses_and_a_missing_extra_are_named(unused_port, monkeypatch):
     with pytest.raises(InputError, match="no Dask scheduler answers"):
         open_cluster_pool(f"tcp://127.0.0.1:{unused_port}")
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(InputError, match=r"schedule-tuner\[cluster\]"):
+    with pytest.raises(InputError, match=r"pip install '\.\[cluster\]'"):
         open_cluster_pool(f"tcp://127.0.0.1:{unused_port}")
