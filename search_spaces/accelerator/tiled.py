@@ -17,7 +17,6 @@ from dataclasses import asdict, replace
 
 from search_spaces import ir
 from search_spaces.accelerator.calls import Instruction
-from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.intrinsics import intrinsic_name, scope_of
 from search_spaces.accelerator.nests import DOUBLE_BUFFER
 from search_spaces.accelerator.tiling import OUT_LEVEL, BlockTiling
@@ -46,8 +45,7 @@ class TiledSpace(SearchSpace):
 
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
-        description = getattr(target, "description", None)
-        if not isinstance(description, Description):
+        if (description := target.accelerator) is None:
             raise NotApplicable("the target is no accelerator")
         self.description, self._problem = description, self._find(task)
         op = self._problem.op
