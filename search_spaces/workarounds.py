@@ -4,7 +4,7 @@ Each has a test that notices when it can go.
 """
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tvm
@@ -95,16 +95,21 @@ def onnx_values(importer: Any) -> Mapping[str, Any]:
     return importer._nodes
 
 
-def add_onnx_operator(importer: Any, name: str, convert: Callable[[Any, Any], Any]) -> None:
-    """Has an ONNXGraphImporter call `convert(inputs, attributes)` for the nodes of this type.
+class ExtraOnnxOperator:
+    """A mixin that teaches an ONNXGraphImporter one more operator, as none can be registered.
 
-    The frontend has no way to register an operator. Its check for unknown ones is switched off
-    too, so the caller must refuse those first.
+    It switches the frontend's check for unknown operators off, so refuse those first.
     """
-    stock = importer._convert_operator
 
-    def convert_any(op_name: str, inputs: Any, attrs: Any, opset: int) -> Any:
-        return convert(inputs, attrs) if op_name == name else stock(op_name, inputs, attrs, opset)
+    extra_operator: str
 
-    importer._convert_operator = convert_any
-    importer._check_for_unsupported_ops = lambda graph: None
+    def convert_extra(self, inputs: Any, attrs: Any) -> Any:
+        raise NotImplementedError
+
+    def _check_for_unsupported_ops(self, graph: Any) -> None:
+        pass
+
+    def _convert_operator(self, op_name: str, inputs: Any, attrs: Any, opset: int) -> Any:
+        if op_name == self.extra_operator:
+            return self.convert_extra(inputs, attrs)
+        return super()._convert_operator(op_name, inputs, attrs, opset)  # type: ignore[misc]

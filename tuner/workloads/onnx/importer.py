@@ -10,6 +10,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
+from search_spaces.workarounds import ExtraOnnxOperator, onnx_values
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.errors import Malformed, Unsupported
 from tuner.workloads.onnx.kernels import KERNELS
@@ -19,8 +20,10 @@ from tuner.workloads.relax.operators import static_shape
 from tuner.workloads.relax.reader import Extern
 
 
-class Importer(onnx_frontend.ONNXGraphImporter):
+class Importer(ExtraOnnxOperator, onnx_frontend.ONNXGraphImporter):
     """TVM's importer, with calls for the integer layers. `externs` has the meaning of each."""
+
+    extra_operator = LAYER_NODE
 
     def __init__(self, shapes: Mapping[str, list[int]], layers: Sequence[QuantizedLayer]) -> None:
         super().__init__(shapes, dtype_dict={})
@@ -34,7 +37,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         found: dict[Any, tuple[str, str]] = {}
         for node in graph.node:
             for output in filter(None, node.output):
-                if not isinstance(value := self._nodes.get(output), relax.Expr):
+                if not isinstance(value := onnx_values(self).get(output), relax.Expr):
                     continue
                 waiting = [(variables.get(value, value), output)]
                 while waiting:
@@ -44,12 +47,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                         waiting += [(read, "") for read in ir.variables_in(bound[var])]
         return found
 
-    def _check_for_unsupported_ops(self, graph: Any) -> None:
-        """They have been refused already, and the frontend does not know ours."""
-
-    def _convert_operator(self, op_name: str, inputs: Any, attrs: Any, opset: int) -> Any:
-        if op_name != LAYER_NODE:
-            return super()._convert_operator(op_name, inputs, attrs, opset)
+    def convert_extra(self, inputs: Any, attrs: Any) -> Any:
         layer, name = self._layers[attrs["layer"]], f"{LAYER_NODE}{attrs['layer']}"
         self.externs[name] = functools.partial(_add_layer, layer)
         # The frontend needs the result's type now, and a builder of its own tells it.

@@ -11,6 +11,7 @@ import onnx.inliner
 from onnx import external_data_helper
 
 from search_spaces.errors import tvm_reason
+from search_spaces.workarounds import end_block, onnx_values
 from tuner.errors import InputError
 from tuner.graph.errors import Malformed, Unsupported
 from tuner.graph.operator_graph import OperatorGraph
@@ -143,7 +144,7 @@ def _to_relax(importer: Importer, graph: Any, opset: int, where: str) -> Any:
         except Exception as error:
             # A block that is left open prints a warning when its builder is collected.
             with contextlib.suppress(Exception):
-                importer.bb._end_block()
+                end_block(importer.bb)
             if isinstance(error, Unsupported):
                 raise unsupported_operators(where, [str(error)]) from None
             if isinstance(error, Malformed):
@@ -154,7 +155,7 @@ def _to_relax(importer: Importer, graph: Any, opset: int, where: str) -> Any:
                 f"{where}: {subject} cannot be read ({_reason(error)}); check the input sizes, "
                 "or export the model again with constants folded"
             ) from error
-    check_operands(graph, importer._nodes, where)
+    check_operands(graph, onnx_values(importer), where)
     return module
 
 

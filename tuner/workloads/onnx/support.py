@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx
 import tvm
-from tvm.relax.frontend.onnx import onnx_frontend
 
+from search_spaces.workarounds import onnx_operators
 from tuner.workloads.onnx.matching import LAYER_NODE
 from tuner.workloads.refusals import unsupported_operators
 from tuner.workloads.relax.operators import static_shape
@@ -28,7 +28,7 @@ FIXED_ATTRIBUTES: dict[str, dict[str, Any]] = {
 
 def check_operators(graph: Any, where: str, refused_layers: Sequence[str]) -> None:
     nodes = [node for node in _nodes_in(graph) if node.op_type != LAYER_NODE]
-    known = {*onnx_frontend._get_convert_map(), "Constant", "If"}
+    known = {*onnx_operators(), "Constant", "If"}
     # The frontend would run these in float.
     known = {name for name in known if not QUANTIZED.search(name)}
     read = {name for node in nodes for name in node.input} | {out.name for out in graph.output}
