@@ -99,9 +99,9 @@ def _compare(
 def _print(comparisons: Mapping[str, StockComparison], threads: int) -> None:
     rows, sooner, faster = [], [], []
     for name, (ours, stock, reached) in comparisons.items():
-        sooner += [stock.moments[-1] / reached] if reached else []
-        faster.append(stock.best[-1] / ours.best[-1])
         found = stock.moments[stock.best.index(stock.best[-1])]
+        sooner += [found / reached] if reached else []
+        faster.append(stock.best[-1] / ours.best[-1])
         rows.append(
             [
                 name,
@@ -118,8 +118,12 @@ def _print(comparisons: Mapping[str, StockComparison], threads: int) -> None:
         for each in (sooner, faster)
     ]
     rows.append(["Geometric mean", "", "", means[0], "", "", means[1]])
-    titles = ["Stock's run (its best found at)", "We match it after", "Sooner", "Its kernel"]
-    print_table([threads_title(threads), *titles, "Ours", "Faster"], rows)
+    titles = [
+        "Stock's run (its best found at)",
+        "We match it after",
+        "Sooner than it found its best",
+    ]
+    print_table([threads_title(threads), *titles, "Its kernel", "Ours", "Faster"], rows)
 
 
 def _plot(comparisons: Mapping[str, StockComparison], path: Path) -> None:
