@@ -45,7 +45,10 @@ _SCRIPT = re.compile(r"tvm\.script\.tirx?\.(\w+)")
 
 @dataclass(frozen=True)
 class Respelled:
-    """`imports` are statements that `text` needs and lacks, as where TVM printed them commented."""
+    """Source code in today's spelling of TVM.
+
+    `imports` are statements that `text` needs and lacks, as where TVM printed them commented.
+    """
 
     original: str
     text: str
@@ -81,7 +84,10 @@ def respell(text: str) -> Respelled:
 
 
 class _Editor(ast.NodeVisitor):
-    """`meanings` has the dotted path that each imported name stands for."""
+    """A visitor that finds the edits which older source code needs.
+
+    `meanings` has the dotted path that each imported name stands for.
+    """
 
     def __init__(self, text: str, meanings: Mapping[str, str], bound: set[str]) -> None:
         self._lines = [line.encode() for line in text.split("\n")]  # columns count bytes

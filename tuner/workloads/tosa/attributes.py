@@ -80,6 +80,8 @@ def as_float(number: float) -> float:
 
 
 class AttributeParser:
+    """A parser of MLIR's attributes and types."""
+
     def __init__(self, text: str) -> None:
         self.tokens = Tokens(text)
         self.aliases: dict[str, Any] = {}

@@ -15,7 +15,10 @@ MODULES, RETURNS = ("module", "builtin.module"), ("return", "func.return")
 
 @dataclass(frozen=True, eq=False)
 class Statement:
-    """Of an operator that is not known, only the name, the line and the results are read."""
+    """One operation in the text.
+
+    Of an operator that is not known, only the name, the line and the results are read.
+    """
 
     name: str
     line: int
@@ -27,6 +30,8 @@ class Statement:
 
 @dataclass(frozen=True, eq=False)
 class Function:
+    """A function in the text, with its parameters and its statements."""
+
     name: str
     line: int
     parameters: Mapping[str, TensorType]
@@ -36,6 +41,8 @@ class Function:
 
 @dataclass(frozen=True, eq=False)
 class Module:
+    """The parsed content of an MLIR file."""
+
     functions: tuple[Function, ...]
     resources: Mapping[str, Any]
 
@@ -46,6 +53,8 @@ def parse(text: str, known: Container[str]) -> Module:
 
 
 class _Parser(AttributeParser):
+    """A parser of whole modules."""
+
     def __init__(self, text: str, known: Container[str]) -> None:
         super().__init__(text)
         self._known = known

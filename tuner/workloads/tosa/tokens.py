@@ -20,13 +20,18 @@ _TOKEN = re.compile(
 
 
 class TextError(Exception):
+    """The error for a fault at a line of the text."""
+
     def __init__(self, line: int, fault: str) -> None:
         super().__init__(f"line {line}: {fault}")
 
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """`depth` is how many brackets are open before it."""
+    """One word, number or mark of the text.
+
+    `depth` is how many brackets are open before it.
+    """
 
     kind: str
     text: str
@@ -35,6 +40,8 @@ class Token:
 
 
 class Tokens:
+    """A stream of the tokens of a text."""
+
     def __init__(self, text: str) -> None:
         self._stream = _tokens_of(text)
         self.next = self.last = next(self._stream)
