@@ -75,7 +75,7 @@ def test_it_listens_on_loopback_and_stops_without_a_trace(lab, until):
 @pytest.fixture
 def run_serve(monkeypatch):
     """The command up to the point at which it would serve."""
-    monkeypatch.setattr("tuner.measure.remote.server.Server.serve_forever", lambda _: None)
+    monkeypatch.setattr("tuner.measure.remote.server.RpcServer.serve_forever", lambda _: None)
     app = typer.Typer()
     app.command()(serve.serve)
     return lambda *words: CliRunner().invoke(app, words, catch_exceptions=False)
