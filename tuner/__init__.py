@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tuner.database import open_database
     from tuner.exporting.exporter import export
     from tuner.runtime.library import load
+    from tuner.sweeping.sweeper import sweep
     from tuner.tuning.session import tune
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "export",
     "load",
     "open_database",
+    "sweep",
     "tune",
 ]
 
@@ -30,6 +32,7 @@ _HOMES = {
     "export": "tuner.exporting.exporter",
     "load": "tuner.runtime.library",
     "open_database": "tuner.database",
+    "sweep": "tuner.sweeping.sweeper",
     "tune": "tuner.tuning.session",
 }
 

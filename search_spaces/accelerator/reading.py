@@ -16,28 +16,44 @@ _LARGEST_FILE = 2**20
 _WANTED = {"dict_type": "a table", "model_type": "a table", "list_type": "a list"}
 
 
+class Contradiction(TargetError):
+    """The error for values of a description that are valid alone and do not fit together."""
+
+
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 
 
 def read_description(path: Path) -> Description:
     """Raises TargetError with one line that names the file and the key."""
+    return description_of(read_table(path), path)
+
+
+def read_table(path: Path) -> dict[str, Any]:
     try:
         if not path.is_file():
             raise TargetError(f"there is no file {path}; check the path in --target")
         if path.stat().st_size > _LARGEST_FILE:
             raise TargetError(f"{path} is too large for a description; check the path in --target")
-        return Description.model_validate(tomllib.loads(_text(path.read_bytes())))
+        return tomllib.loads(_text(path.read_bytes()))
     except OSError as error:
         raise TargetError(f"cannot read {path}: {error.strerror}; check the file") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise TargetError(f"{path} is not TOML: {error}; mend the file") from None
+    except ValueError:  # Python converts no integer of thousands of digits
+        raise TargetError(f"{path} holds a number that is far too long; mend the file") from None
+
+
+def description_of(table: dict[str, Any], path: Path) -> Description:
+    """`path` is the file that errors name."""
+    try:
+        return Description.model_validate(table)
     except ValidationError as error:
         # A misspelt key is also a missing one, and the spelling is the better clue.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        raise TargetError(" ".join(f"{path}: {_explained(first)}".splitlines())) from None
-    except ValueError:  # Python converts no integer of thousands of digits
-        raise TargetError(f"{path} holds a number that is far too long; mend the file") from None
+        is_clash = isinstance(first.get("ctx", {}).get("error"), Mistake)
+        text = " ".join(f"{path}: {_explained(first)}".splitlines())
+        raise (Contradiction if is_clash else TargetError)(text) from None
 
 
 def _text(content: bytes) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from db.errors import DatabaseError
-from tuner.cli import db, explain, export, lint, report, serve, tune
+from tuner.cli import db, explain, export, lint, report, serve, sweep, tune
 from tuner.display.tables import printable
 from tuner.errors import InputError, TunerError
 from tuner.system.lean_import import shorten_imports
@@ -19,6 +19,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command()(tune.tune)
 app.command()(export.export)
 app.command()(explain.explain)
+app.command()(sweep.sweep)
 app.command()(lint.lint)
 app.command()(report.report)
 app.command()(serve.serve)

@@ -23,7 +23,8 @@ class SpaceSearch:
     """The search of one space for one task.
 
     It never proposes a point twice, a rejected one, or one that it was told of. Every strategy
-    starts at the space's first guess. `similar` are winners of other sizes.
+    starts at the space's first guess. `required` points follow it, moved to the nearest legal
+    ones. `similar` are winners of other sizes, which the strategy may try.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class SpaceSearch:
         seed: int,
         similar: Sequence[Params] = (),
         transfer: TransferModel | None = None,
+        required: Sequence[Params] = (),
     ) -> None:
         self.points, self.transfer = Points(space), transfer
         self.exhausted = False
@@ -40,16 +42,18 @@ class SpaceSearch:
         self._costs: dict[PointKey, float | None] = {}
         self._asked: dict[PointKey, Trial] = {}
         self._starts = self._starting_points(similar)
-        self._started = False
+        adapted = (self.points.nearest(each, self._plainest) for each in required)
+        self._firsts = itertools.chain(
+            itertools.islice(self._starts, 1), map(self.points.legal, adapted)
+        )
         chosen = sampler(self.points, seed, self._starts, transfer)
         with quiet_optuna():
             self.study = optuna.create_study(sampler=chosen)
 
     def propose(self) -> Params | None:
         """None once the space has no point left."""
-        point = None if self._started else next(self._starts, None)
-        self._started = True
-        if point is None or point_key(point) in self._costs:
+        unseen = (p for p in self._firsts if p is not None and point_key(p) not in self._costs)
+        if (point := next(unseen, None)) is None:
             point = self._ask() or next(self.points.unseen(self._costs, self._rng), None)
         if point is None:
             self.exhausted = True
@@ -83,9 +87,12 @@ class SpaceSearch:
                 self.study.tell(trial, state=TrialState.PRUNED)
         return None
 
+    @property
+    def _plainest(self) -> Params:
+        return {name: choices[0] for name, choices in self.points.choices.items()}
+
     def _starting_points(self, similar: Sequence[Params]) -> Iterator[Params]:
-        points = self.points
-        plainest = {name: choices[0] for name, choices in points.choices.items()}
+        points, plainest = self.points, self._plainest
         guesses = [
             points.nearest(guess, plainest)
             for guess in itertools.islice(points.space.first_guesses(), _FIRST_GUESSES)

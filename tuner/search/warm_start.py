@@ -1,6 +1,7 @@
-"""Finds the winners of tasks that differ from this one only in size."""
+"""Finds the winners of tasks that differ from this one only in size, or in their target."""
 
 import math
+from collections.abc import Sequence
 
 from db import Store
 from db.records import Params, WorkloadRecord
@@ -21,3 +22,13 @@ def similar_points(
     winners = store.similar_winners(task.family, target, space, space_version, limit=_CONSIDERED)
     winners.sort(key=lambda winner: distance(winner[0]))
     return [trial.record.params for _, trial in winners[:_TRIED]]
+
+
+def winners_on(
+    store: Store, task: WorkloadRecord, targets: Sequence[str], space: str, space_version: str
+) -> list[Params]:
+    """The task's own winners on other targets, in the order of those."""
+    scopes = store.scopes([task.workload_id]) if targets else []
+    winners = (store.best(s) for target in targets for s in scopes if s.target == target)
+    records = (winner.record for winner in winners if winner)
+    return [r.params for r in records if (r.space, r.space_version) == (space, space_version)]

@@ -15,7 +15,7 @@ from tuner.schedules.spaces import BASELINE, SpaceChoice, SpaceOptions
 from tuner.search.samplers import SamplerFactory
 from tuner.search.space_search import SpaceSearch
 from tuner.search.transfer_model import TransferModel
-from tuner.search.warm_start import similar_points
+from tuner.search.warm_start import similar_points, winners_on
 from tuner.tuning.task_state import Arm, TaskState
 
 
@@ -29,6 +29,8 @@ class Planner:
     sampler: SamplerFactory
     seed: int
     excluded_variants: tuple[str, ...] = ()
+    #: The stored names of other targets, whose winners for the same task are tried.
+    start_from: tuple[str, ...] = ()
     _transfer_models: dict[SpaceChoice, TransferModel] = field(default_factory=dict)
 
     def plan(self, workloads: Sequence[Workload], spaces: SpaceOptions) -> list[TaskState]:
@@ -64,5 +66,7 @@ class Planner:
         if space.transferable and choice not in self._transfer_models:
             read = partial(self.store.samples, scope, name, version)
             self._transfer_models[choice] = TransferModel(read, self.seed)
-        search = SpaceSearch(space, self.sampler, seed, similar, self._transfer_models.get(choice))
+        transfer = self._transfer_models.get(choice)
+        required = winners_on(self.store, record, self.start_from, name, version)
+        search = SpaceSearch(space, self.sampler, seed, similar, transfer, required)
         return Arm(choice, name, version, search)

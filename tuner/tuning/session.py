@@ -51,10 +51,12 @@ def tune(
     device_name: str | None = None,
     cluster: str | None = None,
     progress: Progress | None = None,
+    start_from: Sequence[str] = (),
 ) -> TuneResult:
     """Tunes op specs, files, PrimFuncs or IRModules, and stores every trial.
 
     The options are those of `tuner tune`. `time` may be seconds, and `search` an Optuna sampler.
+    `start_from` names other targets as they are stored, whose winners for a task are tried early.
     A task that ends without a valid schedule has its `error` set in the result.
     """
     started = clock.monotonic()
@@ -98,7 +100,9 @@ def tune(
         for workload in loaded:
             store.add_source(workload.source)
         excluded = () if winograd else ("winograd",)
-        planner = Planner(store, measurer.target, measurer.device_name, sampler, seed, excluded)
+        planner = Planner(
+            store, measurer.target, measurer.device_name, sampler, seed, excluded, tuple(start_from)
+        )
         tasks = planner.plan(loaded, spaces)
         run_id = store.start_run(
             sources=[workload.source.key for workload in loaded],
