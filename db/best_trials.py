@@ -12,6 +12,8 @@ from db.schema import comparisons, standings, timings, trials
 BASELINE_SPACE = "baseline"
 # Only trials that are ok have a cost.
 CAN_WIN = and_(trials.c.checked, trials.c.cost.is_not(None))
+# A reading from another moment must be this much lower to unseat the winner of a comparison.
+_CLEARLY_FASTER = 1.25
 
 
 def set_best(connection: Connection, scope_id: int, trial_id: int | None) -> None:
@@ -21,12 +23,16 @@ def set_best(connection: Connection, scope_id: int, trial_id: int | None) -> Non
 
 
 def refresh(connection: Connection, scope_id: int) -> None:
-    """Take account of new or failed trials. Only a comparison replaces a compared winner."""
+    """Take account of new or failed trials."""
     best_id = connection.scalar(
         select(trials.c.id)
         .join_from(standings, trials, trials.c.id == standings.c.best_id)
-        .where(standings.c.scope_id == scope_id, CAN_WIN, trials.c.comparison_id.is_not(None))
-    ) or next_best(connection, scope_id)
+        .where(standings.c.scope_id == scope_id, CAN_WIN)
+    )
+    if best_id is None:
+        best_id = next_best(connection, scope_id)
+    else:
+        best_id = _challenger(connection, scope_id, best_id, CAN_WIN) or best_id
     baselines = select(trials.c.id, trials.c.created_at).where(
         trials.c.scope_id == scope_id, trials.c.space == BASELINE_SPACE, trials.c.status == "ok"
     )
@@ -68,7 +74,28 @@ def next_best(
 ) -> int | None:
     """The trial that is best when the scope's own cannot be used."""
     eligible = and_(CAN_WIN, trials.c.variant.not_in(exclude_variants))
-    return _runner_up(connection, scope_id, eligible) or _fastest(connection, scope_id, eligible)
+    if runner_up := _runner_up(connection, scope_id, eligible):
+        return _challenger(connection, scope_id, runner_up, eligible) or runner_up
+    return _fastest(connection, scope_id, eligible)
+
+
+def _challenger(
+    connection: Connection, scope_id: int, best_id: int, eligible: ColumnElement[bool]
+) -> int | None:
+    """The fastest trial that no comparison has yet had the chance to judge, if it beats the best.
+
+    A run may end at any moment, and what it found since its last comparison must not be lost.
+    """
+    best = connection.execute(
+        select(trials.c.cost, trials.c.comparison_id, trials.c.unit).where(trials.c.id == best_id)
+    ).one()
+    is_noisy = best.comparison_id is not None and best.unit == "seconds"
+    beats_it = trials.c.cost < best.cost / (_CLEARLY_FASTER if is_noisy else 1)
+    compared_since = select(comparisons.c.id).where(
+        comparisons.c.scope_id == scope_id, comparisons.c.created_at >= trials.c.created_at
+    )
+    unjudged = and_(trials.c.comparison_id.is_(None), ~compared_since.exists())
+    return _fastest(connection, scope_id, and_(eligible, beats_it, unjudged))
 
 
 def _runner_up(connection: Connection, scope_id: int, eligible: ColumnElement[bool]) -> int | None:

@@ -41,7 +41,10 @@ class SourceRecord:
 
 @dataclass(frozen=True)
 class TrialRecord:
-    """A trial to be stored. A point that could not be scheduled has no trace."""
+    """A trial to be stored. A point that could not be scheduled has no trace.
+
+    `predicted` is the cost that the search expected of it, if a model chose it.
+    """
 
     space: str
     space_version: str
@@ -55,6 +58,7 @@ class TrialRecord:
     error: str | None = None
     unit: Unit = "seconds"
     timings: tuple[float, ...] = ()
+    predicted: float | None = None
 
 
 @dataclass(frozen=True)

@@ -114,8 +114,10 @@ trials = Table(
     Column("comparison_id", Id),
     _required("created_at", UtcTime),
     Column("error", AnyText),
-    # Last, so that SQLite reads the other columns without paging through it.
+    # After all that a search reads, so that SQLite does not page through it for them.
     Column("trace", AnyText),
+    # The cost that the search expected when it chose the point.
+    Column("predicted", Double),
     Index("ix_trials_space", "scope_id", "space", "space_version", "id"),
     Index("ix_trials_point", "scope_id", "point"),
     Index("ix_trials_cost", "scope_id", "cost"),

@@ -160,6 +160,10 @@ class Store:
         """Record that a trial failed when it was run again. If it was best, the next one now is."""
         self.backend.write(lambda c: trials.mark_failed(c, trial_id, status, error))
 
+    def remove_failed(self, scope: Scope, space: str, space_version: str) -> list[Params]:
+        """Delete the space's failed trials, so that their points, which it returns, are free."""
+        return self.backend.write(lambda c: trials.remove_failed(c, scope, space, space_version))
+
     def trial(self, trial_id: int) -> StoredTrial:
         return self.backend.read(lambda c: trials.get(c, trial_id))
 
@@ -182,9 +186,10 @@ class Store:
         return self.backend.read(lambda c: trials.fetch(c, query))
 
     def best(self, scope: Scope, *, exclude_variants: Collection[str] = ()) -> StoredTrial | None:
-        """The checked winner of the latest comparison; before any, the fastest checked trial.
+        """The checked winner of the latest comparison, or a clearly faster trial stored since.
 
-        If that is of an excluded variant, the same among the other trials.
+        Before any comparison, it is the fastest checked trial. If that is of an excluded variant,
+        it is the same among the other trials.
         """
         query = select(schema.standings.c.best_id).join(schema.scopes)
 
@@ -213,7 +218,18 @@ class Store:
 
     def unchecked(self, scope: Scope, limit: int) -> list[StoredTrial]:
         """The fastest trials that ran without a check of their results, fastest first."""
-        return self._top_k(scope, limit, ~_trial.checked, _trial.cost.is_not(None))
+        # An estimate of the untuned code is unchecked too, but is no schedule.
+        is_schedule = _trial.space != best_trials.BASELINE_SPACE
+        return self._top_k(scope, limit, ~_trial.checked, _trial.cost.is_not(None), is_schedule)
+
+    def predictions(self, scope: Scope) -> dict[int, float]:
+        """By trial id, the cost that the search expected, where a model chose the point."""
+        query = (
+            select(_trial.id, _trial.predicted)
+            .join_from(schema.trials, schema.scopes)
+            .where(sources.is_scope(scope), _trial.predicted.is_not(None))
+        )
+        return self.backend.read(lambda c: {row.id: row.predicted for row in c.execute(query)})
 
     def count_trials(self) -> int:
         query = select(func.count()).select_from(schema.trials)

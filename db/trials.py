@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, get_args
 
-from sqlalchemy import Connection, Row, Select, insert, select, update
+from sqlalchemy import Connection, Row, Select, delete, func, insert, select, update
 
 from db import best_trials, claims, runs
 from db.errors import DatabaseError
 from db.location import hide_passwords
-from db.records import Scope, Status, StoredTrial, TrialRecord
-from db.schema import scopes, timings, trials
+from db.records import Params, Scope, Status, StoredTrial, TrialRecord
+from db.schema import comparisons, samples, scopes, timings, trials
 from db.sources import lock_scope, scope_of
 
 LONGEST_ERROR = 8000
 _IDS_PER_QUERY = 1000
+_WITH_TRACES = ("trace", "predicted")
 
 
 def add(connection: Connection, uid: str, run_id: int, scope: Scope, record: TrialRecord) -> int:
@@ -46,6 +47,7 @@ def add(connection: Connection, uid: str, run_id: int, scope: Scope, record: Tri
         "created_at": datetime.now(UTC),
         "error": _stored_error(record.error),
         "trace": record.trace,
+        "predicted": record.predicted,
     }
     trial_id = int(connection.execute(insert(trials).returning(trials.c.id), values).scalar_one())
     add_timings(connection, trial_id, record.timings, comparison_id=None)
@@ -85,9 +87,37 @@ def mark_failed(connection: Connection, trial_id: int, status: Status, error: st
     best_trials.refresh(connection, scope_id)
 
 
+def remove_failed(connection: Connection, scope: Scope, space: str, version: str) -> list[Params]:
+    scope_id = lock_scope(connection, scope)
+    failed = select(trials.c.id).where(
+        trials.c.scope_id == scope_id,
+        trials.c.space == space,
+        trials.c.space_version == version,
+        trials.c.status != "ok",
+    )
+    points = list(connection.scalars(failed.with_only_columns(trials.c.params)))
+    for table in (timings, samples):
+        connection.execute(delete(table).where(table.c.trial_id.in_(failed)))
+    # One may have won a comparison before it failed. That passes to the runner-up, or goes too.
+    runner_up = (
+        select(timings.c.trial_id)
+        .where(timings.c.comparison_id == comparisons.c.id)
+        .group_by(timings.c.trial_id)
+        .order_by(func.avg(timings.c.value))
+        .limit(1)
+    )
+    orphaned = comparisons.c.winner_id.in_(failed)
+    connection.execute(delete(comparisons).where(orphaned, ~runner_up.exists()))
+    connection.execute(
+        update(comparisons).where(orphaned).values(winner_id=runner_up.scalar_subquery())
+    )
+    connection.execute(delete(trials).where(trials.c.id.in_(failed)))
+    return points
+
+
 def selection(*, traces: bool) -> Select[*tuple[Any, ...]]:
     """The query that `fetch` reads, for the caller to narrow and order."""
-    columns = [column for column in trials.c if traces or column.name != "trace"]
+    columns = [column for column in trials.c if traces or column.name not in _WITH_TRACES]
     scope = (scopes.c.workload_id, scopes.c.target, scopes.c.device, scopes.c.threads)
     return select(*columns, *scope).join_from(trials, scopes)
 
@@ -133,6 +163,7 @@ def _stored(row: Row[*tuple[Any, ...]], latest_timings: Sequence[float]) -> Stor
         error=row.error,
         unit=row.unit,
         timings=tuple(latest_timings),
+        predicted=row._mapping.get("predicted"),
     )
     return StoredTrial(row.id, scope_of(row), record, row.cost)
 

@@ -58,11 +58,18 @@ def test_a_merge_copies_everything_once(tuning, destination, new_location, monke
             assert everything(ours) == later
 
 
+def test_a_merge_keeps_what_was_predicted(tuning, new_location):
+    tuning.add(1.0), tuning.add(2.0, predicted=2.5)
+    with open_store(new_location("sqlite"), create=True) as copy:
+        merge.merge(copy.backend, tuning.store.backend)
+        assert list(copy.predictions(tuning.scope).values()) == [2.5]
+
+
 def test_a_later_but_slower_winner_does_not_unseat_one_that_it_never_met(pair):
     team, laptop = pair
     team.compare((team.add(1.0), 1.0), (team.add(2.0), 2.0))
     laptop.compare((laptop.add(3.0), 3.0), (laptop.add(0.1), 4.0))
-    laptop.add(0.2)
+    laptop.add(2.9)
     pull(team, laptop)
     pull(laptop, team)
     assert team.best().cost == 1.0

@@ -13,6 +13,7 @@ from db import DatabaseError, migrate, open_store, schema
 from db.merge import merge
 from db.records import Sample
 
+RELEASED = ("1", "2")
 NEXT_MIGRATION = """
 import sqlalchemy as sa
 from alembic import op
@@ -37,6 +38,24 @@ def test_the_migrations_build_the_tables_that_the_code_uses(tuning):
     assert tuning.store.backend.read(differences) == []
 
 
+def test_an_upgrade_keeps_all_trials_and_mends_a_winner_that_an_interruption_left(tuning):
+    untuned = tuning.add(46.0, space="baseline")
+    tuning.compare((untuned, 46.0))
+    tuning.add(2.0), (fast := tuning.add(1.0))
+    before = tuning.sql("SELECT * FROM trial_log ORDER BY trial_id")
+
+    def as_released(connection):
+        connection.exec_driver_sql(f"UPDATE standings SET best_id = {untuned.id}")
+        connection.exec_driver_sql("ALTER TABLE trials DROP COLUMN predicted")
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '2'")
+
+    tuning.store.backend.write(as_released)
+    with open_store(tuning.location, create=False) as upgraded:
+        assert upgraded.best(tuning.scope) == fast
+    assert tuning.sql("SELECT * FROM trial_log ORDER BY trial_id") == before
+    assert tuning.store.predictions(tuning.scope) == {}
+
+
 def restore(revision, path):
     dump = Path(__file__).parent / f"data/schema_{revision}.sql"
     with closing(sqlite3.connect(path)) as connection:
@@ -44,7 +63,7 @@ def restore(revision, path):
     return path
 
 
-@pytest.mark.parametrize("revision", migrate.REVISIONS)
+@pytest.mark.parametrize("revision", RELEASED)
 def test_a_database_of_each_schema_still_opens(revision, tmp_path, tuning_at):
     tuning = tuning_at(restore(revision, tmp_path / "old.db"))
     best = tuning.best()
@@ -57,7 +76,7 @@ def test_a_database_of_each_schema_still_opens(revision, tmp_path, tuning_at):
     assert samples == ([] if revision == "1" else [[Sample((3.0, 0.5), -0.25)]])
 
 
-@pytest.mark.parametrize("revision", migrate.REVISIONS)
+@pytest.mark.parametrize("revision", RELEASED)
 def test_a_read_only_file_of_each_schema_is_read_and_stays_as_it_is(
     revision, tmp_path, tuning_at, monkeypatch
 ):

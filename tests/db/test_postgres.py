@@ -59,7 +59,10 @@ def test_a_role_that_may_only_read_can_query(postgres, tuning_at):
         assert store.best(tuning.scope) == winner
         with pytest.raises(DatabaseError, match="denied access"):
             store.renew(tuning.run)
-    older = "DROP TABLE samples; UPDATE alembic_version SET version_num = '1'"
+    older = (
+        "DROP TABLE samples; ALTER TABLE trials DROP COLUMN predicted; "
+        "UPDATE alembic_version SET version_num = '1'"
+    )
     postgres.execute(tuning.location.rpartition("/")[2], older)
     with pytest.raises(DatabaseError, match=r"older release.*denied access"):
         open_store(url, create=False)

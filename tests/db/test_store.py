@@ -72,13 +72,42 @@ def test_only_a_checked_and_correct_trial_can_win(tuning):
 def test_the_winner_of_the_latest_comparison_beats_the_smallest_number(tuning):
     lucky, steady = tuning.add(1.0), tuning.add(2.0)
     tuning.compare((lucky, 3.0), (steady, 2.5))
-    newcomer = tuning.add(0.5)
+    newcomer = tuning.add(2.1)
     best = tuning.best()
     assert (best.id, best.cost, best.record.timings) == (steady.id, 2.5, (2.5, 2.5, 2.5))
     assert tuning.sql("SELECT trial_id, seconds FROM best_schedules") == [(steady.id, 2.5)]
     tuning.compare((steady, 9.0), (newcomer, 8.0))
     assert tuning.best().id == newcomer.id
     assert tuning.sql("SELECT count(*) FROM timings") == [(3 + 4 * 3,)]
+
+
+def test_a_clearly_faster_trial_wins_though_its_run_ended_before_a_comparison(tuning):
+    tuning.compare((tuning.add(46.0, space="baseline"), 46.0))
+    direct, winograd = tuning.add(1.1), tuning.add(1.0, variant="winograd")
+    assert tuning.best() == winograd
+    assert tuning.store.best(tuning.scope, exclude_variants=["winograd"]) == direct
+    timings = {direct.id: [1.2], (slower := tuning.add(1.5)).id: [1.4]}
+    tuning.store.add_comparison(tuning.run, tuning.scope, timings, direct.id, sets_best=False)
+    tuning.add(9.0)
+    assert tuning.best() == winograd
+    tuning.store.mark_failed(direct.id, "wrong", "differs")
+    assert tuning.store.best(tuning.scope, exclude_variants=["winograd"]).id == slower.id
+
+
+def test_removing_failed_trials_frees_their_points_and_keeps_the_rest(tuning):
+    alone, first, second, third = (tuning.add(t) for t in (0.5, 1.0, 2.0, 3.0))
+    tuning.compare((alone, 0.5))
+    tuning.compare((first, 1.0), (third, 2.0), (second, 3.0))
+    for each in (alone, first):
+        tuning.store.mark_failed(each.id, "crash", "killed")
+    other = tuning.add(status="crash", space="other")
+    assert not tuning.claim(tile=1)
+    freed = tuning.store.remove_failed(tuning.scope, "tiles", "1")
+    assert sorted(each["tile"] for each in freed) == [1, 2] and tuning.claim(tile=1)
+    left = tuning.sql("SELECT trial_id FROM trial_log ORDER BY trial_id")
+    assert left == [(second.id,), (third.id,), (other.id,)]
+    assert tuning.sql("SELECT winner_id FROM comparisons") == [(third.id,)]
+    assert tuning.best().id == third.id
 
 
 def test_a_winner_that_fails_later_gives_way_to_the_runner_up(tuning):
