@@ -10,7 +10,7 @@ from tuner.cli import options
 from tuner.display.figures import counted, figure
 from tuner.display.tables import as_text, printable
 from tuner.errors import InputError
-from tuner.workloads.source import identify
+from tuner.workloads.source import cut_at, identify
 
 if TYPE_CHECKING:
     from search_spaces.space import SearchSpace
@@ -22,9 +22,11 @@ def explain(
     threads: options.Threads = None,
     space: options.Space = "auto",
     dim: options.Dims = None,
+    outputs: options.Outputs = None,
 ) -> None:
     """Show a workload's tasks, the spaces that apply, and why the others do not."""
     dims = options.parse_dims(dim)
+    workload = cut_at(workload, outputs)
     identify(workload, dims)
     if threads is not None and threads < 1:
         raise InputError(f"--threads is {threads}; give 1 or more")

@@ -29,6 +29,7 @@ def export(
     device: options.Device = None,
     threads: options.Threads = None,
     dim: options.Dims = None,
+    outputs: options.Outputs = None,
     db: options.Db = None,
     no_winograd: Annotated[
         bool, typer.Option("--no-winograd", help="Skip Winograd, which rounds differently.")
@@ -54,6 +55,7 @@ def export(
         device=device,
         threads=threads,
         dims=dims,
+        outputs=outputs,
         db=db,
         winograd=not no_winograd,
         cc=cc,

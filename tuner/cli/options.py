@@ -36,6 +36,10 @@ Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=N", help="The value of a symbolic size. Repeatable."),
 ]
+Outputs = Annotated[
+    str | None,
+    typer.Option("--outputs", metavar="NAME,NAME", help="Cut a model at these tensors."),
+]
 
 
 def parse_dims(assignments: list[str] | None) -> dict[str, int]:

@@ -33,6 +33,7 @@ def tune(
     search: Annotated[str, typer.Option("--search", help="guided, tpe or random.")] = "guided",
     space: options.Space = "auto",
     dim: options.Dims = None,
+    outputs: options.Outputs = None,
     no_winograd: options.NoWinograd = False,
     driver: Annotated[
         Path | None,
@@ -69,6 +70,7 @@ def tune(
             search=search,
             space=space,
             dims=dims,
+            outputs=outputs,
             winograd=not no_winograd,
             driver=driver,
             cc=cc,

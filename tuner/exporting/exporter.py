@@ -5,7 +5,7 @@ import keyword
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from tuner.system.paths import expand_home
 from tuner.system.workers import prewarm
 from tuner.workloads.formats import WorkloadFile
 from tuner.workloads.loading import load_workload
-from tuner.workloads.source import identify
+from tuner.workloads.source import CutModel, cut_at, identify
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ def export(
     device: str | None = None,
     threads: int | None = None,
     dims: Mapping[str, int] | None = None,
+    outputs: str | Sequence[str] | None = None,
     db: str | os.PathLike[str] | None = None,
     winograd: bool = True,
     cc: str | None = None,
@@ -86,6 +87,7 @@ def export(
     for bad input.
     """
     path, dims, db = expand_home(output), dims or {}, None if db is None else os.fspath(db)
+    workload = cut_at(workload, outputs)
     space_file = _space_file(space)
     _check_options(name, threads)
     hardware = open_target(target, threads or available_cores())
@@ -228,5 +230,6 @@ def _tune_command(
         return "tuner.tune(workload) with the same options"
     words = ["tuner", "tune", os.fspath(workload), *given.flags]
     words += [word for name, size in dims.items() for word in ("--dim", f"{name}={size}")]
+    words += ["--outputs", ",".join(workload.outputs)] if isinstance(workload, CutModel) else []
     words += ["--db", hide_passwords(db)] if db else []
     return shlex.join(words if winograd else [*words, "--no-winograd"])

@@ -17,11 +17,13 @@ from tuner.graph.task_graph import Workload
 from tuner.report.history import Member
 from tuner.schedules.targets import open_target
 from tuner.workloads.loading import load_workload
-from tuner.workloads.source import identify
+from tuner.workloads.source import cut_at, identify
 from tuner.workloads.specs import parse_spec
 
 # A stored name never leads to a Python file, which would be run, nor out of this folder.
-_MODEL_NAME = re.compile(r"([^/\\]+\.(?:onnx|tflite|mlir))(?: \((.*)\))?", re.IGNORECASE)
+_MODEL_NAME = re.compile(
+    r"([^/\\]+\.(?:onnx|tflite|mlir))(?: \((.*)\))?(?: up to (.+))?", re.IGNORECASE
+)
 
 
 @dataclass
@@ -74,8 +76,9 @@ class Originals:
         if model := _MODEL_NAME.fullmatch(member.source):
             sizes = re.findall(r"(?:^|, )(.+?)=(\d{1,18})", model[2] or "")
             dims = {name: int(size) for name, size in sizes}
-            if identify(Path(model[1]), dims).key == member.source_key:
-                self.add(load_workload(Path(model[1]), dims, self.given))
+            file = cut_at(Path(model[1]), model[3])
+            if identify(file, dims).key == member.source_key:
+                self.add(load_workload(file, dims, self.given))
         else:
             parse_spec(member.source_key)
             self.add(load_workload(member.source_key, {}))

@@ -20,7 +20,7 @@ from tuner.search.budget import Budget, parse_duration
 from tuner.system.limits import Limits
 from tuner.system.workers import prewarm
 from tuner.tuning.summary import Progress, TaskResult, TuneResult
-from tuner.workloads.source import identify
+from tuner.workloads.source import cut_at, identify
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -45,6 +45,7 @@ def tune(
     search: "str | BaseSampler" = "guided",
     space: str = "auto",
     dims: Mapping[str, int] | None = None,
+    outputs: str | Sequence[str] | None = None,
     winograd: bool = True,
     driver: str | Path | None = None,
     cc: str | None = None,
@@ -62,6 +63,7 @@ def tune(
     started = clock.monotonic()
     threads, trials, seed = _whole(threads=threads, trials=trials, seed=seed)
     budget = Budget(None if time is None else parse_duration(time), trials)
+    workloads = tuple(cut_at(workload, outputs) for workload in workloads)
     _check_early(workloads, dims or {})
     # The workers import TVM while this process does, so it is not imported above.
     prewarm()

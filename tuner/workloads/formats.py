@@ -7,19 +7,27 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class WorkloadFile:
-    """A file that holds a workload, with its sizes. `member` is the NAME of `FILE.py:NAME`."""
+    """A file that holds a workload, with its sizes.
+
+    `member` is the NAME of `FILE.py:NAME`, and `outputs` are the tensors at which a model is cut.
+    """
 
     path: Path
     member: str | None = None
     dims: Mapping[str, int] = field(default_factory=dict)
+    outputs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class WorkloadFormat:
-    """A kind of file. `module` has its `read(file: WorkloadFile)`, and may need an extra."""
+    """A kind of file. `module` has its `read(file: WorkloadFile)`, and may need an extra.
+
+    A reader that `cuts` stops at the file's `outputs`.
+    """
 
     module: str
     extra: str | None = None
+    cuts: bool = False
 
 
 FORMATS = {

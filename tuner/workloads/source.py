@@ -4,9 +4,10 @@ import hashlib
 import numbers
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tuner.errors import InputError
 from tuner.system.paths import expand_home
@@ -23,6 +24,33 @@ class WorkloadSource:
     origin: Spec | WorkloadFile
 
 
+@dataclass(frozen=True)
+class CutModel(os.PathLike[str]):
+    """A model's file with the tensors at which it is cut. It goes wherever a path does."""
+
+    path: str
+    outputs: tuple[str, ...]
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+def cut_at(workload: Any, outputs: str | Sequence[str] | None) -> Any:
+    """The workload as `--outputs` cuts it. A string has commas between its names."""
+    if outputs is None:
+        return workload
+    names = [name.strip() for name in outputs.split(",")] if isinstance(outputs, str) else outputs
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise InputError(f"--outputs {outputs!r} lacks a name; write --outputs boxes,scores")
+    suffixes = tuple(suffix for suffix, kind in FORMATS.items() if kind.cuts)
+    path = os.fspath(workload) if isinstance(workload, str | os.PathLike) else "this workload"
+    if not path.lower().endswith(suffixes):
+        raise InputError(
+            f"--outputs cuts only {' and '.join(suffixes)} models, and {path} is none; leave it out"
+        )
+    return CutModel(path, tuple(dict.fromkeys(names)))
+
+
 def identify(workload: str | os.PathLike[str], dims: Mapping[str, int]) -> WorkloadSource:
     """A spec has no symbolic sizes, so it ignores `dims`, which may be meant for another file."""
     check_dims(dims)
@@ -32,10 +60,13 @@ def identify(workload: str | os.PathLike[str], dims: Mapping[str, int]) -> Workl
         return WorkloadSource(spell(spec), spell(spec), spec)
     named = re.fullmatch(r"(.+\.py)\s*:\s*([^/\\:]*?)\s*", text, re.IGNORECASE)
     path, member = (named[1], named[2] or None) if named else (text, None)
-    file = WorkloadFile(expand_home(path), member, dict(dims))
+    outputs = workload.outputs if isinstance(workload, CutModel) else ()
+    file = WorkloadFile(expand_home(path), member, dict(dims), outputs)
     ending = f":{member}" if member else ""
     if dims:
         ending += f" ({', '.join(f'{name}={size}' for name, size in sorted(dims.items()))})"
+    if outputs:
+        ending += f" up to {','.join(outputs)}"
     return WorkloadSource(
         f"sha256:{_content_hash(file.path)}{ending}", file.path.name + ending, file
     )
