@@ -25,6 +25,10 @@ class TargetError(SpaceError):
     """The error for a target's name or description that cannot be used."""
 
 
+class Unsupported(Exception):
+    """The error for a valid form that cannot be computed. Its words follow an operator name."""
+
+
 def tvm_reason(error: BaseException) -> str:
     """An error's text without the dump of the whole function that TVM puts before it."""
     text = str(error).rpartition("Error message:")[2]

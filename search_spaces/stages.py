@@ -16,6 +16,8 @@ from tvm import s_tir, tirx
 from search_spaces import ir
 from search_spaces.errors import NotApplicable
 from search_spaces.ir import Buffer, Expr, PrimFunc, Var
+from search_spaces.size_expressions import size_expression, size_of
+from search_spaces.sizes import NeedsOneSize
 
 Reducer = Literal["sum", "product", "max", "min"]
 REDUCER_NODES: dict[Reducer, Any] = {
@@ -165,12 +167,13 @@ def _read_axes(realize: Any, loops: list[Any]) -> tuple[Axis, ...]:
             not plain
             or loop is None
             or loop.kind != tirx.ForKind.SERIAL
-            or not (_is_int(loop.min, 0) and isinstance(loop.extent, tirx.IntImm))
-            or not _is_int(iterator.dom.extent, int(loop.extent))
+            or not _is_int(loop.min, 0)
+            or (extent := _size(loop.extent)) is None
+            or _size(iterator.dom.extent) != extent
             or iterator.iter_type not in (iterator.DataPar, iterator.CommReduce)
         ):
             raise NotApplicable(f"block {block.name_hint} does not have one plain loop per axis")
-        axes.append(Axis(iterator.var, int(loop.extent), iterator.iter_type == iterator.CommReduce))
+        axes.append(Axis(iterator.var, extent, iterator.iter_type == iterator.CommReduce))
     return tuple(axes)
 
 
@@ -218,7 +221,15 @@ def _write_stage(stage: Stage) -> Any:
 
 
 def _extent(axis: Axis, value: int | None = None) -> Expr:
-    return tirx.IntImm(ir.dtype_of(axis.var), axis.extent if value is None else value)
+    return size_expression(axis.extent if value is None else value, ir.dtype_of(axis.var))
+
+
+def _size(extent: Expr) -> int | None:
+    """None for an extent that is neither a number nor a ranged size."""
+    try:
+        return size_of(extent)
+    except (TypeError, NeedsOneSize):
+        return None
 
 
 def _is_int(expr: Expr, value: int) -> bool:

@@ -15,16 +15,17 @@ import numpy as np
 from tvm import tirx
 
 from search_spaces.ir import Buffer, Expr
+from search_spaces.sizes import is_ranged
 from search_spaces.stages import Stage
 from tuner.graph.errors import require
-from tuner.graph.formulas import INDEX, index
+from tuner.graph.formulas import new_buffer
 from tuner.graph.integer.scales import Array
 from tuner.graph.memory import check_fits_memory
 from tuner.graph.operator_graph import OperatorGraph, OperatorNode
 from tuner.graph.operators.base import Operator
 from tuner.graph.operators.general import Elementwise, Formula
 from tuner.graph.operators.movement import Reshape, Slice, Transpose
-from tuner.graph.shapes import Extent, Shape, SizeRange, ValueType, axes_within, fixed
+from tuner.graph.shapes import Extent, Shape, ValueType, axes_within, fixed
 
 
 class GraphBuilder:
@@ -38,7 +39,6 @@ class GraphBuilder:
         self._names: dict[Buffer, str] = {}
         self._constants: dict[Buffer, Array] = {}
         self._parameters: set[Buffer] = set()
-        self._size_variables: dict[SizeRange, Expr] = {}
         # The nodes that depend on no input, and what `data_of` has worked out from them.
         self._constant_nodes: dict[Buffer, OperatorNode] = {}
         self._known: dict[Buffer, Array] = {}
@@ -121,10 +121,9 @@ class GraphBuilder:
 
     def reshape(self, x: Buffer, shape: Sequence[int]) -> Buffer:
         """One extent may be -1, for what is left."""
-        size, known = math.prod(fixed(self.shape(x))), math.prod(n for n in shape if n != -1)
-        return self.add(
-            Reshape(tuple(int(size // max(known, 1) if n == -1 else n) for n in shape)), x
-        )
+        extents = [n if is_ranged(n) else int(n) for n in shape]
+        size, known = math.prod(self.shape(x)), math.prod(n for n in extents if n != -1)
+        return self.add(Reshape(tuple(size // (known or 1) if n == -1 else n for n in extents)), x)
 
     def transpose(self, x: Buffer, axes: Sequence[int]) -> Buffer:
         return self.add(Transpose(tuple(axes_within(axes, len(x.shape)))), x)
@@ -142,15 +141,9 @@ class GraphBuilder:
         return self.add(Slice(tuple(ranges)), x)
 
     def _value(self, name: str, kind: ValueType, what: str) -> Buffer:
-        extents = [
-            self._size_variables.setdefault(n, tirx.Var(n.name, INDEX))
-            if isinstance(n, SizeRange)
-            else index(n)
-            for n in kind.shape
-        ]
-        value = tirx.decl_buffer(extents, kind.dtype, name, layout=None)
+        value = new_buffer(name, kind.shape, kind.dtype)
         self._types[value] = kind
-        if not any(isinstance(n, SizeRange) for n in kind.shape):
+        if not is_ranged(*kind.shape):
             check_fits_memory(what, [value])
             if 0 in kind.shape:
                 self._known[value] = np.empty(fixed(kind.shape), kind.dtype)

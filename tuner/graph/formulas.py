@@ -9,6 +9,8 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
+from search_spaces.size_expressions import size_expression
+from search_spaces.sizes import RangedSize, is_ranged
 from search_spaces.stages import Reducer, Stage, new_axis, new_stage, write_stages
 from search_spaces.task import Task
 
@@ -16,11 +18,12 @@ INDEX = "int64"
 
 
 def index(value: int) -> Expr:
-    return tirx.IntImm(INDEX, value)
+    return size_expression(value, INDEX)
 
 
 def literal(value: Any, dtype: str) -> Expr:
-    return tirx.const(np.asarray(value).item(), dtype)
+    number = np.asarray(value).item()
+    return index(number).astype(dtype) if is_ranged(number) else tirx.const(number, dtype)
 
 
 def identity_of(reducer: Reducer, dtype: str) -> Expr:
@@ -38,7 +41,8 @@ def new_buffer(name: str, shape: Sequence[int], dtype: str) -> Buffer:
 
 
 def load(buffer: Buffer, indices: Iterable[Expr | int]) -> Expr:
-    return tirx.BufferLoad(buffer, [index(i) if isinstance(i, int) else i for i in indices])
+    at = [index(i) if isinstance(i, int | RangedSize) else i for i in indices]
+    return tirx.BufferLoad(buffer, at)
 
 
 def broadcast_load(buffer: Buffer, indices: Sequence[Expr]) -> Expr:

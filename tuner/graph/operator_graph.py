@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from search_spaces.ir import Buffer
+from search_spaces.sizes import SizeRange, ranges_in
 from tuner.graph.integer.scales import Array
 from tuner.graph.operators.base import Lowering, Operator
-from tuner.graph.shapes import SizeRange, ValueType
+from tuner.graph.shapes import ValueType
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +53,7 @@ class OperatorGraph:
 
     @property
     def ranges(self) -> list[SizeRange]:
-        extents = (extent for value in self.inputs for extent in self.types[value].shape)
-        return list(dict.fromkeys(n for n in extents if isinstance(n, SizeRange)))
+        return ranges_in(extent for value in self.inputs for extent in self.types[value].shape)
 
     def producers(self) -> dict[Buffer, OperatorNode]:
         return {result: node for node in self.nodes for result in node.results}

@@ -9,19 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from search_spaces.ir import Expr
-from tuner.graph.errors import Malformed, Unsupported, require
+from search_spaces.sizes import bounds_of
+from tuner.graph.errors import Malformed, require
 
-
-@dataclass(frozen=True)
-class SizeRange:
-    """A named size that may be anything from `low` to `high`, both included."""
-
-    name: str
-    low: int
-    high: int
-
-
-Extent: TypeAlias = int | SizeRange
+#: A number, or a `search_spaces.sizes.RangedSize`, which computes like one.
+Extent: TypeAlias = int
 Shape: TypeAlias = tuple[Extent, ...]
 
 
@@ -34,13 +26,8 @@ class ValueType:
 
 
 def fixed(extents: Iterable[Extent]) -> tuple[int, ...]:
-    """The extents as numbers, for an operator that does arithmetic on them."""
-    sizes = []
-    for extent in extents:
-        if isinstance(extent, SizeRange):
-            raise Unsupported(f"along {extent.name}, which is a range")
-        sizes.append(extent)
-    return tuple(sizes)
+    """The extents as numbers, for an operator that cannot take a range. Raises Unsupported."""
+    return tuple(map(int, extents))
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -96,8 +83,9 @@ def window_positions(shape: Shape, windows: Sequence[Window]) -> list[int]:
     for window in windows:
         is_valid = min(window.taps, window.stride, window.dilation) > 0
         require(is_valid and min(window.before, window.after) >= 0, "its window is not valid")
-    sizes = [window.positions(n) for window, n in zip(windows, fixed(shape[1:-1]), strict=True)]
-    require(min(sizes) > 0, f"its input {shape} is smaller than its window")
+    sizes = [window.positions(n) for window, n in zip(windows, shape[1:-1], strict=True)]
+    is_filled = all(bounds_of(size)[0] > 0 for size in sizes)
+    require(is_filled, f"its input {shape} is smaller than its window")
     return sizes
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from search_spaces.analysis import factors_of, is_contraction
+from search_spaces.sizes import SizeRange
 from tuner.checking.evaluator import evaluate
 from tuner.errors import InputError
 from tuner.graph.builder import GraphBuilder
@@ -12,14 +13,12 @@ from tuner.graph.formulas import load, new_buffer, reduce
 from tuner.graph.identity import workload_id
 from tuner.graph.integer.scales import OutputQuantization, Scale
 from tuner.graph.operators.general import Clip
-from tuner.graph.operators.movement import Concat
 from tuner.graph.operators.products import BiasAdd, MatMul
 from tuner.graph.operators.quantization import Dequantize, QuantizedAdd, Requantize
 from tuner.graph.passes.context import GraphChoices, PassContext
 from tuner.graph.passes.fold_constants import fold_constants
 from tuner.graph.passes.match_quantized_adds import match_quantized_adds
 from tuner.graph.passes.pipeline import lower_graph
-from tuner.graph.shapes import SizeRange
 from tuner.workloads.loading import load_workload, lower_again
 
 WEIGHTS = np.arange(-16, 16, dtype=np.int8).reshape(8, 4)
@@ -65,8 +64,8 @@ def test_a_graph_with_a_range_is_lowered_at_any_size_in_it():
 def test_an_operator_that_cannot_take_a_range_says_so():
     builder = GraphBuilder()
     x = builder.input("x", (ROWS, 8), "float32")
-    with pytest.raises(Unsupported, match="rows, which is a range"):
-        builder.add(Concat(0), x, x)
+    with pytest.raises(Unsupported, match="rows as a range, in place of --dim rows=N"):
+        builder.reshape(x, (-1, ROWS + 1))
     with pytest.raises(Malformed, match="cannot be multiplied"):
         builder.add(MatMul(), x, x)
 

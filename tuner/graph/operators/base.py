@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from search_spaces.ir import Buffer
+from search_spaces.sizes import size_at
 from tuner.graph.integer.rescale import Sums, materialized
 from tuner.graph.network import Network
-from tuner.graph.shapes import Shape, SizeRange, ValueType
+from tuner.graph.shapes import Shape, ValueType
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +27,7 @@ class Lowering:
     sums: dict[Buffer, Sums] = field(default_factory=dict)
 
     def shape(self, shape: Shape) -> list[int]:
-        return [self.sizes[n.name] if isinstance(n, SizeRange) else n for n in shape]
+        return [size_at(n, self.sizes) for n in shape]
 
     def sums_of(self, x: Buffer, zero_point: ArrayLike = 0) -> Sums:
         """What is known of an integer tensor less its zero point."""
@@ -48,4 +49,4 @@ class Operator(ABC):
 
     @abstractmethod
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer | list[Buffer]:
-        """Adds the stages that compute the results. Here every size is fixed."""
+        """Adds the stages that compute the results. An extent may be a ranged size."""

@@ -11,7 +11,6 @@ from tuner.graph.errors import require
 from tuner.graph.operators.base import Lowering, Operator
 from tuner.graph.shapes import (
     Shape,
-    SizeRange,
     ValueType,
     axes_within,
     fixed,
@@ -26,8 +25,7 @@ class Reshape(Operator):
 
     def infer(self, operands: Sequence[ValueType]) -> ValueType:
         (x,) = operands
-        is_valid = _size(x.shape) == _size(self.shape)
-        is_valid &= all(isinstance(n, SizeRange) or n >= 0 for n in self.shape)
+        is_valid = math.prod(x.shape) == math.prod(self.shape) and all(n >= 0 for n in self.shape)
         require(is_valid, f"the shape {x.shape} cannot become {self.shape}")
         return ValueType(self.shape, x.dtype)
 
@@ -68,7 +66,7 @@ class Pad(Operator):
         is_valid = len(self.amounts) == len(x.shape) and all(min(p) >= 0 for p in self.amounts)
         require(is_valid, f"its padding {self.amounts} does not suit the shape {x.shape}")
         pairs = zip(x.shape, map(sum, self.amounts), strict=True)
-        return ValueType(tuple(fixed([n])[0] + more if more else n for n, more in pairs), x.dtype)
+        return ValueType(tuple(n + more for n, more in pairs), x.dtype)
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
         return basics.pad(lowering.network, operands[0], self.amounts, self.fill)
@@ -104,14 +102,8 @@ class Concat(Operator):
         (axis,) = axes_within([self.axis], len(first))
         kinds = {(x.shape[:axis], x.shape[axis + 1 :], len(x.shape), x.dtype) for x in operands}
         require(len(kinds) == 1, "its inputs differ in shape or type")
-        length = sum(fixed(x.shape[axis] for x in operands))
+        length = sum(x.shape[axis] for x in operands)
         return ValueType((*first[:axis], length, *first[axis + 1 :]), operands[0].dtype)
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
         return basics.concat(lowering.network, operands, self.axis % len(operands[0].shape))
-
-
-def _size(shape: Shape) -> tuple[int, list[str]]:
-    """The number of elements, as a number and the ranges that multiply it."""
-    names = sorted(n.name for n in shape if isinstance(n, SizeRange))
-    return math.prod(n for n in shape if not isinstance(n, SizeRange)), names
