@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 from sqlalchemy import ColumnElement, Connection, and_, func, select, update
 
+from db.records import BASELINE_SPACE
 from db.schema import comparisons, standings, timings, trials
 
-BASELINE_SPACE = "baseline"
 # Only trials that are ok have a cost.
 CAN_WIN = and_(trials.c.checked, trials.c.cost.is_not(None))
 # A reading from another moment must be this much lower to unseat the winner of a comparison.

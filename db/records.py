@@ -7,6 +7,8 @@ from typing import Any, Literal
 Status = Literal["ok", "wrong", "build_error", "run_error", "crash", "timeout"]
 Unit = Literal["seconds", "cycles"]
 Params = Mapping[str, bool | int | float | str]
+#: The space of the trials that are the untuned code.
+BASELINE_SPACE = "baseline"
 
 
 @dataclass(frozen=True)

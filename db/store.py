@@ -15,6 +15,7 @@ from db.location import File, parse_location
 from db.migrate import ensure_schema
 from db.postgres import Postgres
 from db.records import (
+    BASELINE_SPACE,
     Params,
     Sample,
     Scope,
@@ -219,7 +220,7 @@ class Store:
     def unchecked(self, scope: Scope, limit: int) -> list[StoredTrial]:
         """The fastest trials that ran without a check of their results, fastest first."""
         # An estimate of the untuned code is unchecked too, but is no schedule.
-        is_schedule = _trial.space != best_trials.BASELINE_SPACE
+        is_schedule = _trial.space != BASELINE_SPACE
         return self._top_k(scope, limit, ~_trial.checked, _trial.cost.is_not(None), is_schedule)
 
     def predictions(self, scope: Scope) -> dict[int, float]:

@@ -47,6 +47,17 @@ def sequence(statements: list[Any]) -> Any:
     return flat[0] if len(flat) == 1 else tirx.SeqStmt(flat)
 
 
+def count_stores(statement: Any) -> int:
+    """Roughly how many stores a statement makes. A loop of varying length counts as 100 steps."""
+    if isinstance(statement, tirx.For):
+        known = isinstance(statement.extent, tirx.IntImm)
+        return (int(statement.extent) if known else 100) * count_stores(statement.body)
+    if isinstance(statement, tirx.SeqStmt):
+        return sum(map(count_stores, statement.seq))
+    parts = [getattr(statement, name, None) for name in ("block", "body", "then_case", "else_case")]
+    return sum(count_stores(part) for part in parts if part is not None) or 1
+
+
 def is_buffer(var: Var) -> bool:
     return isinstance(var.ty, tirx.BufferType)
 

@@ -18,12 +18,16 @@ Runnable: TypeAlias = Callable[[Sequence[A], int], float]
 
 @dataclass(frozen=True)
 class Signature:
-    """The arrays that a `Program`'s functions take. `prepared` has shapes and dtypes."""
+    """The arrays that a `Program`'s functions take. `prepared` has shapes and dtypes.
+
+    A kernel that does only a `share` of the task's work is timed, but its outputs mean nothing.
+    """
 
     kernel_inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     prepare_inputs: tuple[int, ...]
     prepared: tuple[tuple[tuple[int, ...], str], ...]
+    share: float = 1.0
 
     @classmethod
     def of(cls, program: Program) -> "Signature":
@@ -114,7 +118,7 @@ class TaskArrays(ABC, Generic[A]):
 
         def require_right() -> None:
             self._require_intact(arguments)
-            if text := self.mismatch(error_factor):
+            if signature.share == 1 and (text := self.mismatch(error_factor)):
                 raise Fault("wrong", text)
 
         def recheck() -> None:

@@ -88,19 +88,8 @@ def require_memory(task: Task, what: str = "this workload") -> None:
 
 def count_operations(task: Task) -> int:
     """Roughly how many stores the untuned function makes."""
-
-    def count(statement: Any) -> int:
-        if isinstance(statement, tirx.For):
-            known = isinstance(statement.extent, tirx.IntImm)
-            return (int(statement.extent) if known else 100) * count(statement.body)
-        if isinstance(statement, tirx.SeqStmt):
-            return sum(map(count, statement.seq))
-        fields = ("block", "body", "then_case", "else_case")
-        parts = [getattr(statement, field, None) for field in fields]
-        return sum(count(part) for part in parts if part is not None) or 1
-
     elements = sum(math.prod(ir.shape_of(param)) for param in task.func.params)
-    return max(count(task.func.body), elements)
+    return max(ir.count_stores(task.func.body), elements)
 
 
 def _bytes(buffer: Any, copies: int, extra_per_element: int) -> int:

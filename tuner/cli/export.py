@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from db.records import BASELINE_SPACE
 from tuner.cli import options
 from tuner.exporting.formats import FORMATS
 
@@ -69,6 +70,10 @@ def export(
     instead = "it has no record" if result.format == "metaschedule" else "the default is used"
     for task in untuned:
         typer.echo(f"No tuned schedule, so {instead}: {task.workload}")
+    as_written = [t for t in result.tasks if t.trial and t.trial.record.space == BASELINE_SPACE]
+    for task in as_written:
+        typer.echo(f"No tuned schedule has beaten the untuned code, which is used: {task.workload}")
+    untuned += as_written
     for note in result.notes:
         typer.echo(note)
     tuned = f"{len(result.tasks) - len(untuned)} of {len(result.tasks)} tasks tuned"

@@ -1,5 +1,6 @@
 """The `tuner` command, and how its faults become one line and an exit status."""
 
+import errno
 import logging
 import os
 import signal
@@ -60,14 +61,27 @@ def _run(arguments: list[str]) -> int:
         command = getattr(getattr(error, "ctx", None), "command_path", "tuner")
         message = error.format_message()
         return _fail(message if "\n" in message else f"{message} See `{command} --help`.", 2)
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader has left, as `head` does
+        _drop_output()
         return 0
+    except OSError as error:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _drop_output()
+        place = f"{error.filename}: " if error.filename else ""
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "; free some space where the output or TMPDIR is" * is_full
+        return _fail(f"{place}{error.strerror or error}{fix}", 2)
     if status == 130:
         kept = " Finished trials are stored; the same command goes on."
         print("Interrupted." + kept * (arguments[:1] == ["tune"]), file=sys.stderr)
     return status
+
+
+def _drop_output() -> None:
+    """Python would otherwise try to write what is left, and complain again, when it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(message: str, status: int) -> int:

@@ -11,6 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from db.records import BASELINE_SPACE
 from tuner.display.figures import counted, figure, short_time, wall_time, whole
 from tuner.display.tables import Column, printable
 from tuner.tuning.summary import Progress, TaskResult
@@ -23,8 +24,10 @@ COLUMNS = (
     Column("time", lambda task: short_time(task.seconds), numeric=True),
     Column("simulated cycles", lambda task: whole(task.cycles), numeric=True),
     Column("GFLOP/s", lambda task: figure(task.gflops), numeric=True),
-    Column("speed-up", lambda task: figure(task.speedup, "x"), numeric=True),
+    Column("speed-up", lambda task: _speedup(task), numeric=True),
+    Column("drift", lambda task: f"{task.drift:.0%}" if _has_drifted(task) else "", numeric=True),
 )
+_NOTABLE_DRIFT = 0.1
 _SECONDS_BETWEEN_FRAMES = 0.2
 _SECONDS_BETWEEN_LINES = 10
 
@@ -48,6 +51,27 @@ def hardware_of(task: TaskResult) -> str:
 
 def latency_of(task: TaskResult) -> float:
     return task.occurrences * (task.seconds or task.cycles or 0)
+
+
+def footnotes(tasks: Sequence[TaskResult]) -> Iterator[str]:
+    """What the marks in the table of these tasks mean."""
+    if any(task.speedup_is_estimate for task in tasks):
+        yield "~ The untuned time is estimated from a slice of its loops."
+    if any(map(_has_drifted, tasks)):
+        yield (
+            "drift: The same kernels' times varied this much during the run. Each winner and "
+            "speed-up comes from readings taken together."
+        )
+
+
+def _has_drifted(task: TaskResult) -> bool:
+    return (task.drift or 0) >= _NOTABLE_DRIFT
+
+
+def _speedup(task: TaskResult) -> str:
+    if task.space == BASELINE_SPACE:
+        return "untuned"
+    return "~" * task.speedup_is_estimate + figure(task.speedup, "x") if task.speedup else ""
 
 
 class _Lines:
@@ -75,7 +99,8 @@ class _Lines:
             f"best {short_time(task.seconds)}" if task.seconds else "",
             f"best {whole(task.cycles)} simulated cycles" if task.cycles else "",
             figure(task.gflops, " GFLOP/s"),
-            figure(task.speedup, "x"),
+            _speedup(task),
+            f"drift {task.drift:.0%}" if _has_drifted(task) else "",
             "" if seconds_left is None else f"{wall_time(seconds_left)} left",
         ]
         self._print(f"{task.workload}: {', '.join(filter(None, parts))}")

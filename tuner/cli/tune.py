@@ -35,6 +35,9 @@ def tune(
     dim: options.Dims = None,
     outputs: options.Outputs = None,
     no_winograd: options.NoWinograd = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Forget failed trials and measure them again.")
+    ] = False,
     driver: Annotated[
         Path | None,
         typer.Option("--driver", metavar="FILE.c", help="Time an accelerator through its driver."),
@@ -53,7 +56,7 @@ def tune(
 
     With neither --time nor --trials, tuning stops when it stops improving.
     """
-    from tuner.cli.progress import COLUMNS, hardware_of, latency_of, open_progress
+    from tuner.cli.progress import COLUMNS, footnotes, hardware_of, latency_of, open_progress
     from tuner.tuning import session
 
     dims = options.parse_dims(dim)
@@ -72,6 +75,7 @@ def tune(
             dims=dims,
             outputs=outputs,
             winograd=not no_winograd,
+            retry_failed=retry_failed,
             driver=driver,
             cc=cc,
             device_name=device_name,
@@ -91,6 +95,8 @@ def tune(
             columns.append(Column("runs on", lambda task: runs_on(task.space)))
         heaviest_first = sorted(result.tasks, key=latency_of, reverse=True)
         write_table(sys.stdout, TableLayout(columns, hardware_of), heaviest_first)
+        for line in footnotes(result.tasks):
+            typer.echo(line)
     for model in result.models:
         latency = f"{short_time(model.seconds)} end to end"
         text = latency if model.seconds else f"not timed end to end: {model.not_run}"
@@ -100,5 +106,6 @@ def tune(
         if task.error:
             typer.echo(printable(f"tuner: {task.workload}: {task.error}"), err=True)
     if any(task.failures for task in result.tasks):
-        typer.echo("`tuner db failures` shows why trials failed.", err=True)
+        hint = "`tuner db failures` shows why trials failed, and --retry-failed tries them again."
+        typer.echo(hint, err=True)
     raise typer.Exit(0 if result.ok else 1)

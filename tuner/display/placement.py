@@ -1,6 +1,6 @@
 """Says where a winner runs, for tables of a model's tasks."""
 
-from db.best_trials import BASELINE_SPACE
+from db.records import BASELINE_SPACE
 from search_spaces.accelerator.host import HostSpace
 from search_spaces.accelerator.tiled import ElementwiseSpace, TiledContractionSpace
 

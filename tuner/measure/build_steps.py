@@ -4,7 +4,7 @@ import contextlib
 import functools
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tvm_ffi
@@ -19,7 +19,8 @@ from search_spaces.task import Task
 from tuner.checking.kernel_check import Signature
 from tuner.errors import TunerError
 from tuner.measure.device import Artifact, Compiler, MeasureJob
-from tuner.schedules.outcomes import Point
+from tuner.measure.untuned_slice import slice_of
+from tuner.schedules.outcomes import ESTIMATED_BASELINE, UNTUNED_SLICE, Point
 from tuner.schedules.spaces import SpaceChoice
 from tuner.system.exceptions import as_fault
 from tuner.system.faults import Fault
@@ -40,13 +41,16 @@ class Scheduled:
 def schedule(job: MeasureJob, what: Point | Candidate, files: Sequence[Path]) -> Scheduled:
     """`files` are the user's, which may register an intrinsic that a stored trace names."""
     try:
-        if isinstance(what, Point):
+        share = 1.0
+        if what in (ESTIMATED_BASELINE, UNTUNED_SLICE):
+            candidate, (program, share) = UNTUNED_SLICE, slice_of(task_of(job))
+        elif isinstance(what, Point):
             candidate, program = realize(_space(job, what.space), what.params)
         else:
             candidate, program = what, _replay(job, what, files)
         return Scheduled(
             candidate,
-            Signature.of(program),
+            replace(Signature.of(program), share=share),
             _packed(program.kernel),
             None if program.prepare is None else _packed(program.prepare),
             candidate.variant.error_factor,

@@ -9,6 +9,8 @@ from tuner.measure.timing import SAMPLE_SECONDS
 from tuner.system.faults import Fault
 
 MIN_ROUNDS, MAX_ROUNDS = 5, 50
+#: A call this long averages the noise out by itself.
+VERY_LONG_CALL_SECONDS = 0.25
 
 
 def compare_all(
@@ -35,11 +37,14 @@ def interleave(
     rounds: dict[Executable, list[float]] = {each: [] for each in executables}
     share = min(max(seconds / len(executables) / 20, SAMPLE_SECONDS), 0.05)
     start, done, expected_end = time.monotonic(), 0, -math.inf
-    while done < MIN_ROUNDS or (done < MAX_ROUNDS and expected_end < seconds):
+    fewest = MIN_ROUNDS
+    while done < fewest or (done < MAX_ROUNDS and expected_end < seconds):
         # Rotated, so that no kernel always comes first.
         offset = done % len(executables)
         for each in executables[offset:] + executables[:offset]:
             rounds[each].append(time_round(each, share))
         done += 1
+        if max(found[0] for found in rounds.values()) > VERY_LONG_CALL_SECONDS:
+            fewest = 1
         expected_end = (time.monotonic() - start) * (done + 0.5) / done
     return {each: tuple(found) for each, found in rounds.items()}

@@ -26,6 +26,7 @@ from tuner.schedules.outcomes import Outcome, Point
 from tuner.schedules.targets import open_target
 from tuner.system.faults import Abandoned, Fault
 from tuner.system.limits import Limits, Stop
+from tuner.system.machine import require_sound_machine
 from tuner.system.workers import prewarm
 
 REMEMBERED_RESULTS = 4096
@@ -92,6 +93,7 @@ class Measurer:
         self._jobs: LRUCache[Any, MeasureJob] = LRUCache(256)
         self._results: LRUCache[tuple[str, int], Timings | Fault] = LRUCache(REMEMBERED_RESULTS)
         self._results_lock = threading.Lock()
+        self._built_ahead: dict[tuple[str, str], BuildResult] = {}
         self._session = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -106,6 +108,16 @@ class Measurer:
                 stack.callback(device.close)
             stack.callback(self._pool.close)
             stack.callback(self._session.close)
+
+    def build_ahead(
+        self, wanted: Sequence[tuple[Task, Point | Candidate]], deadline: float | None = None
+    ) -> None:
+        """Builds for several tasks at once, where no one of them would keep the workers busy."""
+        jobs = [(self._job(task), what) for task, what in wanted]
+        with contextlib.suppress(Abandoned), self._work(deadline) as (builders, _, stop):
+            builds = builders.map(lambda each: self._build(*each, stop), jobs)
+            for (job, what), built in zip(jobs, builds, strict=True):
+                self._built_ahead[job.key, repr(what)] = built
 
     def measure(
         self,
@@ -204,7 +216,7 @@ class Measurer:
             device = devices.idle.pop()
             work = runners.submit(device.compare, job, executables, seconds, stop)
             if devices.take_back(device, work):
-                return work.result()
+                return list(map(_scaled_to_whole, executables, work.result()))
 
     @contextlib.contextmanager
     def _work(
@@ -221,6 +233,8 @@ class Measurer:
             yield builders, runners, stop
 
     def _build(self, job: MeasureJob, what: Point | Candidate, stop: Stop) -> BuildResult:
+        if ahead := self._built_ahead.pop((job.key, repr(what)), None):
+            return ahead
         built = self._builder.build(job, what, stop)
         if isinstance(built.result, Executable) and not self._known(job, built):
             for device in self._devices:
@@ -250,13 +264,20 @@ def _run(
     device: Device, job: MeasureJob, executable: Executable, best: float | None, stop: Stop
 ) -> Timings | Fault:
     try:
-        return device.run(job, executable, best, stop)
+        return _scaled_to_whole(executable, device.run(job, executable, best, stop))
     except Fault as fault:
         # Without its traceback, which would keep the build in memory.
         return Fault(fault.status, fault.text)
 
 
+def _scaled_to_whole(executable: Executable, result: Timings | Fault) -> Timings | Fault:
+    if isinstance(result, Fault):
+        return result
+    return tuple(each / executable.signature.share for each in result)
+
+
 def _outcome(index: int, candidate: Candidate | None, result: Timings | Fault) -> Outcome:
     if isinstance(result, Fault):
+        require_sound_machine(result.text)
         return Outcome(index, result.status, candidate, (), result.text, result.rejected)
     return Outcome(index, "ok", candidate, result)

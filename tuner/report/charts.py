@@ -13,7 +13,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from db.best_trials import BASELINE_SPACE
+from db.records import BASELINE_SPACE
 from tuner.display.figures import short_time
 from tuner.display.tables import printable
 from tuner.report.history import History

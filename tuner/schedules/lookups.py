@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from db import Store
-from db.records import Scope, StoredTrial
+from db.records import BASELINE_SPACE, Scope, StoredTrial
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Lookup:
         record = self.trial.record
         unit = record.unit.replace("cycles", "simulated cycles")
         unchecked = "" if record.checked else ", unchecked"
+        unchecked += ", the untuned code" * (record.space == BASELINE_SPACE)
         return f"hit  {name}: trial {self.trial.id}, {self.trial.cost:.3g} {unit}{unchecked}"
 
 
@@ -43,7 +44,8 @@ class Report:
         return tuple(each for each in self.lookups if each.trial is None)
 
     def __str__(self) -> str:
-        count = f"{len(self.hits)} of {len(self.lookups)} functions have a tuned schedule"
+        tuned = [h for h in self.hits if h.trial and h.trial.record.space != BASELINE_SPACE]
+        count = f"{len(tuned)} of {len(self.lookups)} functions have a tuned schedule"
         return "\n".join([count, *map(str, self.hits), *map(str, self.misses)])
 
 

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from db.records import Status
 from search_spaces.candidate import Candidate
 from search_spaces.space import Params
-from tuner.schedules.spaces import SpaceChoice
+from search_spaces.variants import DIRECT
+from tuner.schedules.spaces import BASELINE, SpaceChoice
+
+#: A slice of the untuned code, whose timings are scaled up to the whole. It has no trace.
+UNTUNED_SLICE = Candidate(DIRECT, "")
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,10 @@ class Point:
 
     space: SpaceChoice
     params: Params
+
+
+#: The point that is measured as `UNTUNED_SLICE`.
+ESTIMATED_BASELINE = Point(BASELINE, {"estimated": True})
 
 
 @dataclass(frozen=True)

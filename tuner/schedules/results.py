@@ -4,7 +4,7 @@ from db.records import Params, StoredTrial, TrialRecord, Unit
 from search_spaces.candidate import Candidate
 from search_spaces.variants import DIRECT, Variant
 from tuner.errors import ScheduleError
-from tuner.schedules.outcomes import Outcome
+from tuner.schedules.outcomes import UNTUNED_SLICE, Outcome
 
 
 def candidate_of(trial: StoredTrial) -> Candidate:
@@ -24,7 +24,7 @@ def trial_record(
         space_version,
         params,
         outcome.status,
-        checked=outcome.status in ("ok", "wrong"),
+        checked=outcome.status in ("ok", "wrong") and outcome.candidate != UNTUNED_SLICE,
         variant=variant.name,
         variant_version=variant.version,
         variant_args=variant.args,

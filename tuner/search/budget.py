@@ -51,11 +51,18 @@ class Budget:
     def room(self, task: TaskProgress) -> float:
         return math.inf if self.trials is None else self.trials - task.trials
 
+    def opening(self, tasks: Sequence[T]) -> list[T]:
+        """The tasks that lack their first trial or, if none does, their second; heaviest first."""
+        waiting = self._waiting(tasks)
+        fewest = min([1, *(task.trials for task in waiting)])
+        new = [task for task in waiting if task.trials == fewest]
+        return sorted(new, key=lambda task: -task.flops * task.occurrences)
+
     def choose(self, tasks: Sequence[T]) -> T | None:
-        """Every task once, the heaviest first; then the one where most latency is to be won."""
-        waiting = [task for task in tasks if not task.finished and self.room(task) > 0]
+        """A task without a schedule, or else the one where most latency is to be won."""
+        waiting = self._waiting(tasks)
         if new := [task for task in waiting if task.trials < 2 or task.best is None]:
-            return max(new, key=lambda task: (-task.trials // 2, task.flops * task.occurrences))
+            return max(new, key=lambda task: (-task.trials, task.flops * task.occurrences))
         total = sum(_latency(task) for task in tasks)
         if self.seconds is None and self.trials is None:
             waiting = [
@@ -66,11 +73,14 @@ class Budget:
         fastest = max((task.flops / task.best for task in tasks if task.best), default=0)
         return max(waiting, key=lambda task: _promise(task, fastest), default=None)
 
+    def _waiting(self, tasks: Sequence[T]) -> list[T]:
+        return [task for task in tasks if not task.finished and self.room(task) > 0]
+
 
 def batch_size(trials: int, width: int) -> int:
     """Every batch ends with idle workers, so batches grow as single results come to tell less."""
-    if trials == 0:
-        return width // 2  # every task should soon have a schedule
+    if trials < 2:
+        return 1  # the first guess, and then the untuned code
     return width if trials < _TRIALS_BEFORE_WIDENING else 2 * width
 
 

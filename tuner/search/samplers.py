@@ -1,9 +1,12 @@
 """The search strategies, by the name that `--search` gives them."""
 
-import copy
+import io
+import pickle
+import threading
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import cloudpickle
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 
 from search_spaces.space import Params
@@ -26,7 +29,23 @@ SAMPLERS: dict[str, SamplerFactory] = {
 
 def sampler_factory(search: str | BaseSampler) -> SamplerFactory:
     if isinstance(search, BaseSampler):
-        return lambda *_: copy.deepcopy(search)
+        return lambda *_: _copy(search)
     if (name := str(search).strip().lower()) not in SAMPLERS:
         raise InputError(f"--search {search!r} is unknown; give {', '.join(SAMPLERS)}")
     return SAMPLERS[name]
+
+
+class _SamplerPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that gives the copy new locks, since genetic samplers hold some."""
+
+    def reducer_override(self, value: Any) -> Any:
+        for new_lock in (threading.Lock, threading.RLock):
+            if isinstance(value, type(new_lock())):
+                return new_lock, ()
+        return super().reducer_override(value)
+
+
+def _copy(sampler: BaseSampler) -> BaseSampler:
+    """Each study needs its own, since a sampler remembers its study's parameters."""
+    _SamplerPickler(stream := io.BytesIO()).dump(sampler)
+    return pickle.loads(stream.getvalue())

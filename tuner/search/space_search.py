@@ -7,6 +7,7 @@ import random
 from collections.abc import Iterator, Sequence
 
 import optuna
+from optuna.storages import InMemoryStorage
 from optuna.trial import Trial, TrialState, create_trial
 
 from search_spaces.space import Params, PointKey, SearchSpace, point_key
@@ -17,6 +18,18 @@ from tuner.search.transfer_model import TransferModel
 _FIRST_GUESSES = 16
 # A sampler that keeps naming rejected or known points is then replaced by chance, for one point.
 _ASKS = 12
+
+
+class _StoppableStudy(optuna.Study):
+    """A study whose sampler may say that it has no point left, as Optuna's exhaustive ones do.
+
+    Optuna's own allows that only inside `optimize`.
+    """
+
+    is_stopped = False
+
+    def stop(self) -> None:
+        self.is_stopped = True
 
 
 class SpaceSearch:
@@ -48,7 +61,13 @@ class SpaceSearch:
         )
         chosen = sampler(self.points, seed, self._starts, transfer)
         with quiet_optuna():
-            self.study = optuna.create_study(sampler=chosen)
+            storage = InMemoryStorage()
+            name = optuna.create_study(storage=storage).study_name
+            self.study = _StoppableStudy(name, storage, chosen)
+
+    def try_first(self, points: Sequence[Params]) -> None:
+        """Puts points of this space before all others."""
+        self._firsts = itertools.chain(points, self._firsts)
 
     def propose(self) -> Params | None:
         """None once the space has no point left."""
@@ -79,6 +98,8 @@ class SpaceSearch:
     def _ask(self) -> Params | None:
         with quiet_optuna():
             for _ in range(_ASKS if self.points.choices else 0):
+                if self.study.is_stopped:
+                    break
                 trial = self.study.ask(self.points.distributions)
                 point = self.points.legal(self.points.decode(trial.params))
                 if point is not None and point_key(point) not in self._costs:

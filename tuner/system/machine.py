@@ -1,17 +1,23 @@
 """What this machine is called and what it offers. Nothing here imports TVM."""
 
+import errno
 import hashlib
 import math
 import os
 import platform
 import re
+import tempfile
 from pathlib import Path
 
 from search_spaces.cpu.cpuinfo import CpuInfo, Read, read_local
+from tuner.errors import InputError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 #: Entries of /proc/cpuinfo that no reboot or kernel update changes.
 STABLE_FACTS = ("vendor_id", "cpu family", "model", "stepping", "cache size", "CPU part")
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_RESOURCE_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN)
+_ROOM_FOR_A_BUILD = 4 * 2**20
 
 
 def local_device_name() -> str:
@@ -53,6 +59,32 @@ def total_memory() -> int:
     files.append(CGROUP_ROOT / "memory/memory.limit_in_bytes")
     physical = math.prod(os.sysconf(name) for name in ("SC_PAGE_SIZE", "SC_PHYS_PAGES"))
     return min([physical, *(limit for file in files for limit in _numbers(file, read_local))])
+
+
+def require_sound_machine(failure: str) -> None:
+    """Raises InputError if the machine may be to blame for a step that failed with this text.
+
+    A full disk shows in many ways, even as a crash without a word, so the disk itself is tried.
+    """
+    kept = "No trial is blamed for it"
+    try:
+        if lacking := [code for code in _DISK_ERRORS if os.strerror(code) in failure]:
+            raise OSError(lacking[0], os.strerror(lacking[0]))
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(_ROOM_FOR_A_BUILD))
+    except OSError as error:
+        if error.errno in _DISK_ERRORS or not tempfile.tempdir:
+            raise InputError(
+                f"cannot write temporary files in {tempfile.tempdir or 'TMPDIR'} "
+                f"({error.strerror}); free some space, or set TMPDIR to another folder. {kept}"
+            ) from None
+        failure = str(error)
+    for code in _RESOURCE_ERRORS:
+        if os.strerror(code) in failure:
+            raise InputError(
+                f"this machine has run out of files or processes ({os.strerror(code)}); "
+                f"raise its ulimit, or close other programs. {kept}"
+            )
 
 
 def _host_name() -> str:

@@ -17,11 +17,12 @@ from typing import IO, Any, Literal, Self, TypeVar
 
 import psutil
 
+from search_spaces.cpu.cpuinfo import read_local
 from tuner.errors import TunerError
 from tuner.system import machine_lock, zygote
 from tuner.system.faults import Fault, retry_on_crash
 from tuner.system.limits import Stop
-from tuner.system.machine import total_memory
+from tuner.system.machine import require_sound_machine, total_memory
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1
@@ -139,6 +140,7 @@ class Worker:
                 self.close()
                 if not retries:
                     reason = _last_lines(source.log) or error
+                    require_sound_machine(str(reason))
                     raise TunerError(f"cannot start a worker process: {reason}") from None
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     source.process.wait(1)
@@ -235,7 +237,7 @@ class _Process:
             each.close()
 
     def _wait(self, seconds: float, stop: Stop) -> None:
-        waited = 0.0
+        waited, starved = 0.0, None
         while True:
             before = time.monotonic()
             if self.channel.poll(POLL_SECONDS):
@@ -243,6 +245,9 @@ class _Process:
             stop.check()
             # A long gap means that we were suspended, which is not the candidate's time.
             waited += min(time.monotonic() - before, 5 * POLL_SECONDS)
+            # Nor is the time in which other programs had the cores.
+            earlier, starved = starved, self._seconds_starved()
+            waited -= 0 if earlier is None else max(starved - earlier, 0)
             if waited > seconds:
                 raise Fault("timeout", f"did not end within {seconds:.3g} s")
             with contextlib.suppress(psutil.Error):
@@ -250,6 +255,11 @@ class _Process:
                     raise Fault("crash", f"ran out of memory at {used / 2**30:.1f} GiB")
             if os.fstat(self._log.fileno()).st_size > 2**20:
                 self._log.truncate(0)
+
+    def _seconds_starved(self) -> float:
+        """How long the process has been ready to run without getting a core."""
+        fields = read_local(f"/proc/{self._watched.pid}/schedstat").split() if self._watched else []
+        return int(fields[1]) / 1e9 if fields else 0.0
 
     def _end(self) -> int | None:
         """Has the process killed if it still lives, and returns its exit code."""

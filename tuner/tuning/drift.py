@@ -6,10 +6,12 @@ their ratio.
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from db.records import StoredTrial
 from search_spaces.task import Task
+from tuner.measure.device import Timings
 from tuner.measure.measurer import Measurer
 from tuner.schedules.results import candidate_of
 
@@ -21,35 +23,72 @@ _LOST = 2.5
 _LONGEST_CALL = 0.1
 
 
-def drift_corrected_costs(
+@dataclass(frozen=True)
+class Corrected:
+    """A batch's costs on the scale of the best trial, and the interleaved timings behind them.
+
+    Both are by trial id. `timings` is empty if nothing was timed again.
+    """
+
+    costs: Mapping[int, float]
+    timings: Mapping[int, Timings] = field(default_factory=dict)
+
+
+@dataclass
+class Drift:
+    """How the speed of the machine has changed during a run, as one task's kernels show it."""
+
+    _first: dict[int, float] = field(default_factory=dict)
+    _factors: list[float] = field(default_factory=lambda: [1.0])
+
+    def note(self, readings: Mapping[int, float]) -> None:
+        """Takes in readings of one moment, by trial id."""
+        if again := [cost / self._first[i] for i, cost in readings.items() if self._first.get(i)]:
+            self._factors.append(statistics.median(again))
+        self._first = {**readings, **self._first}
+
+    @property
+    def extent(self) -> float | None:
+        """How much longer a kernel took at the slowest moment than at the fastest, as a share."""
+        return max(self._factors) / min(self._factors) - 1 if self._factors[1:] else None
+
+
+def correct_drift(
     measurer: Measurer,
     task: Task,
     batch: Sequence[StoredTrial],
     best: StoredTrial | None,
     best_cost: float,
-) -> dict[int, float]:
-    """By trial id, the batch's costs on the scale on which `best` has `best_cost`."""
-    costs = {trial.id: trial.cost for trial in batch if trial.cost is not None}
+) -> Corrected:
+    """Puts the batch's costs on the scale on which `best` has `best_cost`."""
+    costs = {trial.id: trial.cost for trial in batch if trial.cost and trial.record.checked}
     if not costs or best is None or measurer.unit != "seconds":
-        return costs
+        return Corrected(costs)
     fastest = min(costs.values())
     if max(fastest, best_cost) > _LONGEST_CALL or fastest > _LOST * best_cost:
-        return costs
+        return Corrected(costs)
     limit = _MARGIN * max(fastest, best_cost)
     ranked = sorted((t for t in batch if t.id in costs), key=lambda trial: costs[trial.id])
-    closest = [trial for trial in ranked if costs[trial.id] <= limit][:_RETIMED]
-    ours, *theirs = measurer.compare(task, list(map(candidate_of, [best, *closest])), seconds=0)
-    if ours.status != "ok":
-        return costs
+    trials = [best, *[trial for trial in ranked if costs[trial.id] <= limit][:_RETIMED]]
+    outcomes = measurer.compare(task, list(map(candidate_of, trials)), seconds=0)
+    timings = {t.id: o.timings for t, o in zip(trials, outcomes, strict=True) if o.status == "ok"}
+    if best.id not in timings or len(timings) == 1:
+        return Corrected(costs)
     retimed = {
-        trial.id: best_cost * paired_ratio(outcome.timings, ours.timings)
-        for trial, outcome in zip(closest, theirs, strict=True)
-        if outcome.status == "ok"
+        i: best_cost * paired_ratio(each, timings[best.id])
+        for i, each in timings.items()
+        if i != best.id
     }
-    drift = statistics.median([cost / costs[i] for i, cost in retimed.items()] or [1])
-    return {i: cost * drift for i, cost in costs.items()} | retimed
+    drift = statistics.median(cost / costs[i] for i, cost in retimed.items())
+    return Corrected({i: cost * drift for i, cost in costs.items()} | retimed, timings)
 
 
 def paired_ratio(timings: Sequence[float], others: Sequence[float]) -> float:
     """Each round compares timings that were taken within moments of each other."""
     return statistics.median(one / other for one, other in zip(timings, others, strict=True))
+
+
+def fastest_by_pairs(timings: Mapping[int, Sequence[float]]) -> int:
+    """The trial that is furthest below the typical time of each round."""
+    typical = [statistics.median(each) for each in zip(*timings.values(), strict=True)]
+    return min(timings, key=lambda i: paired_ratio(timings[i], typical))

@@ -1,5 +1,6 @@
 """Times each task's fastest trials again, interleaved, so that a lucky reading cannot win."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -7,11 +8,12 @@ from dataclasses import dataclass
 
 from db import Store
 from db.records import StoredTrial
+from tuner.measure.comparing import VERY_LONG_CALL_SECONDS
 from tuner.measure.measurer import Measurer
 from tuner.schedules.results import candidate_of
 from tuner.schedules.spaces import BASELINE
-from tuner.tuning.drift import paired_ratio
-from tuner.tuning.task_state import TOP_K, TaskState
+from tuner.tuning.drift import fastest_by_pairs
+from tuner.tuning.task_state import TOP_K, UNTUNED_MARGIN, TaskState
 
 _LEAST_TOP_K = 3
 # A trial this much slower than the fastest is not its rival, however noisy the machine.
@@ -37,18 +39,20 @@ class Rebenchmark:
 
     def seconds_needed(self) -> float:
         """What to keep of the budget."""
-        needed = 0.0
-        for task in self.tasks:
-            if task.best is not None:
-                call = task.best if self.measurer.unit == "seconds" else 0
-                overhead = _SECONDS_PER_KERNEL + _CALLS_PER_KERNEL * call
-                needed += self._seconds(task) + self._k(task) * overhead
+        needed = sum(
+            self._seconds(task) + min(self._k(task), task.stored) * self._seconds_per_kernel(task)
+            for task in self.tasks
+            if task.best is not None and task.stored > 1
+        )
         return min(needed, (self.budget_seconds or 0) / 4)
 
     def run(self, end: float, report: Callable[[TaskState], None]) -> None:
         for task in sorted(self.tasks, key=self._share, reverse=True):
             top_k = [trial.id for trial in self._top_k(task)]
-            if self.store.any_newer_than_comparison(task.scope, top_k):
+            # A lone trial has nothing to be compared with, and was checked after its timing too.
+            if max(len(top_k), task.stored) > 1 and (
+                task.is_changed or self.store.any_newer_than_comparison(task.scope, top_k)
+            ):
                 self._compare(task, min(self._seconds(task), max(end - time.monotonic(), 0)))
                 report(task)
 
@@ -61,52 +65,52 @@ class Rebenchmark:
             for trial, outcome in zip(top_k, outcomes, strict=True):
                 if outcome.status == "ok":
                     timings[trial.id] = outcome.timings
-                else:
+                    continue
+                if task.untuned and trial.id == task.untuned.id:
+                    task.untuned = None
+                if trial.record.checked:
                     self.store.mark_failed(trial.id, outcome.status, outcome.error)
                     task.failures += 1
-            if timings:
-                typical = [statistics.median(each) for each in zip(*timings.values(), strict=True)]
-                winner = min(timings, key=lambda i: paired_ratio(timings[i], typical))
+            if rivals := [each for each in top_k if each.id in timings and each.record.checked]:
+                winner = fastest_by_pairs({each.id: timings[each.id] for each in rivals})
                 # Where the medians disagree with the pairs, the untuned code has not been beaten.
-                untuned = [t.id for t in top_k if t.record.space == BASELINE.name]
-                rivals = [winner, *filter(timings.__contains__, untuned)]
-                winner = min(rivals, key=lambda i: statistics.median(timings[i]))
+                untuned = [each.id for each in rivals if each.record.space == BASELINE.name]
+                winner = min([winner, *untuned], key=lambda i: statistics.median(timings[i]))
                 task.best = statistics.median(timings[winner])
-                sets_best = not self._is_beaten_by_excluded(task, task.best)
-                self.store.add_comparison(
-                    self.run_id, task.scope, timings, winner, sets_best=sets_best
-                )
+                task.add_comparison(self.store, self.run_id, timings, winner)
                 return
         task.best = None
-
-    def _is_beaten_by_excluded(self, task: TaskState, cost: float) -> bool:
-        """A winner that this run leaves out stays the best for those who allow it."""
-        best = self.store.best(task.scope)
-        if best is None or best.record.variant not in task.excluded_variants:
-            return False
-        return best.cost is not None and best.cost <= cost
 
     def _top_k(self, task: TaskState) -> list[StoredTrial]:
         """This run's fastest trials, the least reading of any space or version, and the incumbent.
 
-        The untuned code joins them from further behind, since the winner must not be slower.
+        The untuned code joins them, since the winner must not be slower and a speed-up compares
+        readings that were taken together. Only a slice of it does, if all would take long.
         """
         limit = _MARGIN * min(task.top_k.values(), default=0)
         ours = [i for i, cost in task.top_k.items() if cost <= limit][: self._k(task)]
         trials = [*map(self.store.trial, ours), *task.fastest_stored(self.store)]
         trials += filter(None, [task.winner(self.store)])
-        untuned = self.store.trials(task.scope, task.arms[0].name, task.arms[0].version)
-        trials += [
-            self.store.trial(each.id) for each in untuned if each.cost and each.cost <= 2 * limit
-        ]
+        trials = [trial for trial in trials if trial.record.status == "ok"]
+        if trials and (untuned := task.untuned):
+            may_win = (untuned.cost or 0) <= UNTUNED_MARGIN * limit
+            if may_win or not untuned.record.checked or not task.is_large:
+                trials.append(self.store.trial(untuned.id))
         return list({trial.id: trial for trial in trials if trial.record.status == "ok"}.values())
+
+    def _seconds_per_kernel(self, task: TaskState) -> float:
+        call = (task.best or 0) if self.measurer.unit == "seconds" else 0
+        calls = 2 if call > VERY_LONG_CALL_SECONDS else _CALLS_PER_KERNEL
+        return _SECONDS_PER_KERNEL + calls * call
 
     def _share(self, task: TaskState) -> float:
         total = sum(each.occurrences * (each.best or 0) for each in self.tasks)
         return task.occurrences * (task.best or 0) / total if total else 0
 
     def _k(self, task: TaskState) -> int:
-        return max(_LEAST_TOP_K, round(TOP_K * self._share(task) ** 0.25))
+        wanted = max(_LEAST_TOP_K, round(TOP_K * self._share(task) ** 0.25))
+        affordable = (self.budget_seconds or math.inf) / 4 / self._seconds_per_kernel(task)
+        return int(min(wanted, max(affordable, 2)))
 
     def _seconds(self, task: TaskState) -> float:
         whole = _SHARE_OF_TIME * (self.budget_seconds or _UNLIMITED_SECONDS)

@@ -53,6 +53,7 @@ def tune(
     cluster: str | None = None,
     progress: Progress | None = None,
     start_from: Sequence[str] = (),
+    retry_failed: bool = False,
 ) -> TuneResult:
     """Tunes op specs, files, PrimFuncs or IRModules, and stores every trial.
 
@@ -124,6 +125,8 @@ def tune(
                 progress.update(_so_far(task, task.best, measurer.unit), left)
 
         for task in tasks:
+            if retry_failed:
+                task.retry_failed(store)
             task.catch_up(store, run_id)
         if progress:
             progress.start([_so_far(task, task.best, measurer.unit) for task in tasks])
@@ -213,6 +216,8 @@ def _so_far(task: "TaskState", cost: float | None, unit: str) -> TaskResult:
         cycles=cost if unit == "cycles" else None,
         gflops=task.flops / seconds / 1e9 if seconds and task.flops else None,
         speedup=task.baseline / cost if cost and task.baseline else None,
+        speedup_is_estimate=task.untuned is not None and not task.untuned.record.checked,
+        drift=task.drift.extent if unit == "seconds" else None,
     )
 
 
@@ -221,10 +226,7 @@ def _result(task: "TaskState", store: Store, unit: str) -> TaskResult:
     if best is None:
         reason = task.failure or task.arms[0].failure or "the time ran out first; give more --time"
         return replace(_so_far(task, None, unit), error=reason)
-    record, untuned = best.record, task.arms[0]
-    # The untuned code may have been timed again, alternately with the winner.
-    for trial in store.trials(task.scope, untuned.name, untuned.version):
-        untuned.best = trial.cost
+    record = best.record
     found = _so_far(task, best.cost, unit)
     return replace(found, space=record.space, params=record.params, error=task.failure)
 

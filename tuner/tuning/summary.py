@@ -9,7 +9,9 @@ from typing import Protocol
 class TaskResult:
     """What a run has found for one task, under the names of the `best_schedules` view.
 
-    `error` says why there is no schedule.
+    `error` says why there is no schedule. `speedup_is_estimate` says that only a slice of the
+    untuned code was timed. `drift` is how much longer the same kernels took at the run's slowest
+    moment than at its fastest, as a share.
     """
 
     workload: str
@@ -27,6 +29,8 @@ class TaskResult:
     gflops: float | None = None
     speedup: float | None = None
     error: str | None = None
+    speedup_is_estimate: bool = False
+    drift: float | None = None
 
 
 @dataclass(frozen=True)

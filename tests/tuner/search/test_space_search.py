@@ -50,7 +50,16 @@ def run(search, trials=10**6):
     return tried
 
 
-@pytest.mark.parametrize("search", [*SAMPLERS, optuna.samplers.RandomSampler(0)], ids=str)
+OPTUNAS = [
+    optuna.samplers.RandomSampler(0),
+    optuna.samplers.NSGAIISampler(population_size=4, seed=0),
+    optuna.samplers.NSGAIIISampler(population_size=4, seed=0),
+    optuna.samplers.BruteForceSampler(seed=0),
+    optuna.samplers.QMCSampler(seed=0),
+]
+
+
+@pytest.mark.parametrize("search", [*SAMPLERS, *OPTUNAS], ids=lambda each: str(each)[:44])
 def test_every_legal_point_comes_once_after_the_first_guess(search):
     tried = run(SpaceSearch(Grid(3), sampler_factory(search), seed=0))
     assert tried[0] == Grid(3).first_guesses()[0]

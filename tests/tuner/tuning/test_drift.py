@@ -6,7 +6,7 @@ import pytest
 
 from db.records import Scope, StoredTrial, TrialRecord
 from tuner.schedules.outcomes import Outcome
-from tuner.tuning.drift import drift_corrected_costs, paired_ratio
+from tuner.tuning.drift import Drift, correct_drift, paired_ratio
 
 
 def trial(number, cost):
@@ -23,7 +23,7 @@ def costs_after(readings, again, *, best_cost=1e-3, unit="seconds"):
 
     measurer = SimpleNamespace(unit=unit, compare=compare)
     batch = [trial(number, cost) for number, cost in enumerate(readings, 1)]
-    costs = drift_corrected_costs(measurer, None, batch, trial(0, best_cost), best_cost)
+    costs = correct_drift(measurer, None, batch, trial(0, best_cost), best_cost).costs
     assert not again, "these were not timed again"
     return costs
 
@@ -51,3 +51,13 @@ def test_losers_long_calls_and_cycles_are_not_timed_again(reading, options):
 
 def test_one_disturbed_round_does_not_move_a_ratio():
     assert paired_ratio([1, 2, 90], [2, 4, 6]) == 0.5
+
+
+def test_drift_is_how_far_the_same_kernels_readings_moved():
+    drift = Drift()
+    drift.note({1: 1.58}), drift.note({2: 3.0})
+    assert drift.extent is None
+    drift.note({1: 1.58, 2: 3.0, 3: 9.0})
+    assert drift.extent == 0
+    drift.note({1: 2.37, 2: 4.5, 3: 90.0})
+    assert drift.extent == pytest.approx(0.5)

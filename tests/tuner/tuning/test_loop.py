@@ -32,6 +32,9 @@ class ScriptedMeasurer:
         trace = Candidate(DIRECT, "[]")
         return [Outcome(i, "ok", trace, (1e-6,)) for i in range(len(points))]
 
+    def build_ahead(self, wanted, deadline):
+        pass
+
     def compare(self, task, candidates, seconds):
         return [Outcome(i, "ok", each, (1e-6,) * 3) for i, each in enumerate(candidates)]
 
@@ -58,17 +61,17 @@ def tuned(tmp_path, monkeypatch):
 
 
 def test_time_is_kept_for_a_model_once_every_task_has_a_schedule(tuned):
-    """The final re-benchmark is left another two seconds."""
-    assert tuned(2, Budget(seconds=20), kept_back=8).now == 10
+    """The final re-benchmark is left another second."""
+    assert tuned(2, Budget(seconds=20), kept_back=8).now == 11
 
 
 def test_no_time_is_kept_for_a_model_that_cannot_be_built_yet(tuned):
-    assert tuned(5, Budget(seconds=12), kept_back=8).now == 10
+    assert tuned(8, Budget(seconds=12), kept_back=8).now == 8
 
 
 def test_batches_grow_as_single_trials_come_to_tell_less(tuned):
-    assert tuned(1, Budget(trials=30)).batches == [2, 4, 4, 4, 4, 8, 4]
+    assert tuned(1, Budget(trials=30)).batches == [1, 1, 4, 4, 4, 4, 8, 4]
 
 
 def test_the_last_batch_fits_the_time_left(tuned):
-    assert tuned(1, Budget(seconds=25.5)).batches == [2, 4, 4, 4, 4, 5, 1]
+    assert tuned(1, Budget(seconds=25.5)).batches == [1, 1, 4, 4, 4, 4, 5, 1]

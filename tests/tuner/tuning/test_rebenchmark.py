@@ -35,6 +35,7 @@ def winner(tmp_path):
             search = SimpleNamespace(record=lambda *_: None)
             arms = [Arm(BASELINE, name, "1", search) for name in readings]
             task = TaskState(None, RECORD, 1, SCOPE, arms)
+            task.is_large = True
             task.catch_up(store, run)
             measurer = SimpleNamespace(unit="seconds", compare=compare)
             Rebenchmark(store, run, measurer, [task], None).run(math.inf, lambda _: None)

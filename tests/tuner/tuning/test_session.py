@@ -14,6 +14,7 @@ from tuner.tuning import session
 from tuner.workloads.loading import load_workload
 
 MATMUL = "matmul:m=24,n=32,k=16"
+ESTIMATED = {"estimated": True}
 
 
 @pytest.fixture
@@ -46,6 +47,58 @@ def test_a_rerun_continues_and_repeats_nothing(db):
     with tuner.open_database(db) as database:
         (best,) = database.best(MATMUL)
     assert (best.seconds, best.params) == (task.seconds, task.params)
+
+
+def test_the_first_trial_is_the_best_guess_and_a_large_baseline_is_estimated(db):
+    large = "conv2d:c=32,h=20,w=20,k=32,r=3,pad=1,relu=1"
+    (task,) = tuner.tune(large, trials=1, threads=1, db=db).tasks
+    assert (task.space, task.speedup) == ("contraction", None)
+    for _ in range(2):
+        (task,) = tuner.tune(large, trials=2, threads=1, db=db).tasks
+        assert (task.space, task.failures, task.speedup_is_estimate) == ("contraction", 0, True)
+    guess, untuned = stored(db)
+    assert (untuned.space, untuned.params, untuned.checked) == ("baseline", ESTIMATED, False)
+    assert task.speedup == pytest.approx(guess.speedup) and task.speedup > 1
+
+
+def test_large_untuned_code_that_may_win_is_timed_and_checked_whole(db, space):
+    mine = space("def schedule(self, builder, params): pass")
+    (task,) = tuner.tune("add:m=1500,n=1500", threads=1, db=db, space=mine).tasks
+    untuned = [(row.params, row.checked) for row in stored(db) if row.space == "baseline"]
+    assert untuned == [(ESTIMATED, False), ({}, True)] and not task.speedup_is_estimate
+
+
+def test_retry_failed_measures_failed_points_again_and_clears_them(db, space, tmp_path):
+    mine = space(f"""
+        parameters = {{"a": range(99)}}
+        def schedule(self, builder, params): open("{tmp_path}/mounted").close()
+    """)
+    options = {"trials": 3, "threads": 1, "db": db, "space": mine}
+    assert tuner.tune(MATMUL, **options).tasks[0].failures == 2
+    failed = sorted(str(row.params) for row in stored(db))
+    (tmp_path / "mounted").touch()
+    assert tuner.tune(MATMUL, **options).tasks[0].failures == 2
+    assert tuner.tune(MATMUL, **options, retry_failed=True).ok
+    assert sorted(str(row.params) for row in stored(db) if row.status == "ok") == failed
+
+
+def test_an_interrupted_run_leaves_its_best_trial_as_the_winner(db):
+    class Interrupting:
+        start = id
+
+        def update(self, task, seconds_left):
+            raise KeyboardInterrupt
+
+    spec, options = "matmul:m=96,n=128,k=128", {"threads": 1, "db": db}
+    tuner.tune(spec, space="winograd", **options)  # which does not apply, and leaves untuned code
+    (untuned,) = stored(db)
+    scope = Scope(untuned.workload_id, untuned.target, untuned.device, 1)
+    with open_store(db, create=True) as store:
+        store.add_comparison(1, scope, {untuned.trial_id: [untuned.seconds]}, untuned.trial_id)
+    with pytest.raises(KeyboardInterrupt):
+        tuner.tune(spec, progress=Interrupting(), **options)
+    with tuner.open_database(db) as database:
+        assert [row.space for row in database.best()] == ["contraction"]
 
 
 def test_a_lucky_reading_does_not_win(db):

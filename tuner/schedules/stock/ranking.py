@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from db import Store
-from db.best_trials import BASELINE_SPACE
-from db.records import Scope, StoredTrial
+from db.records import BASELINE_SPACE, Scope, StoredTrial
 from search_spaces.errors import ReplayError
 from search_spaces.generated import GeneratedSpace
 from search_spaces.target import Target
