@@ -4,6 +4,7 @@ Floats are computed in float64. Integers keep their own type, so that they wrap 
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -48,41 +49,42 @@ def widened(values: Any, dtype: str) -> Array:
 
 
 def epsilon(dtype: str) -> float:
-    return float(_limits(dtype).eps)
+    return float(float_limits(dtype).eps)
 
 
 def propagate(function: Callable[..., Any], operands: list[BoundedValue]) -> BoundedValue:
-    """Moves each inexact operand to both ends of its range, to see how far the result moves.
+    """Moves the inexact operands to every corner of their ranges, to see how far the result moves.
 
     That also covers steps: a comparison or a rounding whose operand is within its error of the
     threshold may go either way, and no other may.
     """
-    values = [operand.value for operand in operands]
-    result = np.asarray(function(*values))
-    error = None
-    for i, operand in enumerate(operands):
-        if operand.error is not None:
-            low, high = (
-                distance(function(*values[:i], end, *values[i + 1 :]), result)
-                for end in _ends(operand.value, operand.error)
-            )
-            moved = np.maximum(low, high)
-            if operand.error.max() == np.inf:
-                moved = np.where(np.isinf(operand.error), np.inf, moved)
-            error = add_errors(error, moved)
-    return BoundedValue(result, error if error is not None and error.any() else None)
+    result = np.asarray(function(*(operand.value for operand in operands)))
+    errors = [operand.error for operand in operands if operand.error is not None]
+    if not errors:
+        return BoundedValue(result)
+    corners = itertools.product(*map(_ends, operands))
+    moved = functools.reduce(np.maximum, (distance(function(*at), result) for at in corners))
+    for error in errors:
+        if error.max(initial=0) == np.inf:
+            moved = np.where(np.isinf(error), np.inf, moved)
+    return BoundedValue(result, moved if moved.any() else None)
 
 
-def rounded(estimate: BoundedValue, dtype: str, ulps: float) -> BoundedValue:
-    """Adds the error of holding the result in `dtype`, in which it may also overflow."""
+def rounded(estimate: BoundedValue, dtype: str, ulps: float, fuses: bool = False) -> BoundedValue:
+    """Adds the error of holding the result in `dtype`, in which it may also overflow.
+
+    An operation that `fuses` with the next, as a product does with a sum, may escape the overflow.
+    A result below the least normal number may be flushed to zero.
+    """
     if not ulps or not is_float(dtype):
         return estimate
-    limits = _limits(dtype)
-    value, size = estimate.value, np.abs(estimate.value)
-    error = (size * float(limits.eps) + float(limits.smallest_subnormal)) * ulps
-    if not size.max(initial=0) <= float(limits.max):
-        value = np.where(size > float(limits.max), np.copysign(np.inf, value), value)
-        error = np.where(np.isfinite(value), error, 0)
+    limits = float_limits(dtype)
+    value, size, most = estimate.value, np.abs(estimate.value), float(limits.max)
+    error = size * (float(limits.eps) * ulps) + float(limits.smallest_normal)
+    if not size.max(initial=0) <= most / 2:
+        is_open = (size + error > most) & np.isfinite(size) & (fuses | (size - error <= most))
+        value = np.where(size > most, np.copysign(np.inf, value), value)
+        error = np.where(is_open, np.inf, np.where(np.isfinite(value), error, 0))
     return BoundedValue(value, add_errors(estimate.error, error))
 
 
@@ -91,6 +93,19 @@ def undefined_where(estimate: BoundedValue, mask: Array) -> BoundedValue:
     if not mask.any():
         return estimate
     return BoundedValue(estimate.value, add_errors(estimate.error, np.where(mask, np.inf, 0)))
+
+
+def left_open(name: str, operands: list[BoundedValue]) -> Array:
+    """Where a function of floats may give anything, or more than its operands' ends show."""
+    first, last = operands[0], operands[-1]
+    if name in ("Min", "Max", "EQ", "NE", "LT", "LE", "GT", "GE"):
+        # What a NaN gives depends on the order of the operands, and on how TVM negates a test.
+        return np.asarray(np.isnan(first.value) | np.isnan(last.value))
+    if name in ("sin", "cos", "tan") and first.error is not None:
+        return np.asarray(first.error > 0.1)
+    if name in ("Div", "FloorDiv") and last.error is not None:
+        return np.asarray(last.error > np.abs(last.value))
+    return np.asarray(False)
 
 
 def add_errors(known: Array | None, more: Array) -> Array:
@@ -106,17 +121,22 @@ def distance(a: Array, b: Array) -> Array:
     return gap
 
 
-def _limits(dtype: str) -> Any:
+def float_limits(dtype: str) -> Any:
     return ml_dtypes.finfo(numpy_type(dtype))  # type: ignore[no-untyped-call]
 
 
-def _ends(value: Array, error: Array) -> list[Array]:
+def _ends(operand: BoundedValue) -> list[Array]:
+    value, error = operand.value, operand.error
+    if error is None:
+        return [value]
     if value.dtype == bool:
         return [value & (error == 0), value | (error > 0)]
     if is_float(value.dtype):
         return [value - error, value + error]
-    steps = np.ceil(error).astype(value.dtype)
-    return [value - steps, value + steps]
+    # An integer may be an index, and what it selects need not lie between its neighbours'.
+    steps, limits = np.ceil(error).astype(value.dtype), np.iinfo(value.dtype)
+    low, high = value - steps, value + steps
+    return [np.where(low > value, limits.min, low), value, np.where(high < value, limits.max, high)]
 
 
 #: How far an implementation may be from the true result on floats. Other functions are exact.

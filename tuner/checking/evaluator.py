@@ -1,5 +1,6 @@
 """Evaluates a task's stages in NumPy, with no help from TVM's compiler."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -19,19 +20,25 @@ from tuner.checking.error_bounds import (
     BoundedValue,
     add_errors,
     epsilon,
+    float_limits,
     is_float,
+    left_open,
     numpy_type,
     propagate,
     rounded,
     undefined_where,
     widened,
 )
+from tuner.checking.sums import count_alike_pairs, grain_of, is_exact, sum_error
 from tuner.graph.evaluator import FUNCTIONS, Evaluator, NotEvaluable, take
 
 #: The most elements in one temporary array.
 CHUNK = 1 << 22
 #: A part of a stage's iteration space, with the axes in the stage's order.
 Box: TypeAlias = dict[Var, range]
+#: For each buffer that is computed, the sorted indices along each axis at which it is.
+Sample: TypeAlias = Mapping[Buffer, tuple[Array, ...]]
+_ARITHMETIC = ("Add", "Sub", "Mul")
 _COMBINE: dict[str, Any] = {
     "sum": np.add,
     "product": np.multiply,
@@ -41,41 +48,80 @@ _COMBINE: dict[str, Any] = {
 
 
 def evaluate(
-    task: Task, inputs: Mapping[int, Array], slack: float = 1.0
+    task: Task,
+    inputs: Mapping[int, Array | BoundedValue],
+    slack: float = 1.0,
+    *,
+    worst_case: bool = False,
+    sample: Sample | None = None,
 ) -> dict[int, BoundedValue]:
-    """Each output, with every rounding error taken `slack` times. Raises NotEvaluable."""
+    """Each output, with every rounding error taken `slack` times. Raises NotEvaluable.
+
+    `worst_case` is for inputs that are not random: a sum's errors may then all have one sign, and
+    a signed integer may overflow. With `sample`, an output has only the elements that it selects.
+    """
     try:
         stages = task.stages
     except NotApplicable as error:
         raise NotEvaluable(str(error)) from None
     params = task.func.params
-    known = {params[i]: BoundedValue(np.asarray(inputs[i])) for i in task.inputs}
+    known = {
+        params[i]: x if isinstance(x := inputs[i], BoundedValue) else BoundedValue(np.asarray(x))
+        for i in task.inputs
+    }
     with np.errstate(all="ignore"):
         for stage in stages:
-            known[stage.buffer] = _StageEvaluator(stage, known, slack).result()
+            if sample is None or stage.buffer in sample:
+                evaluator = _StageEvaluator(stage, known, sample or {}, slack, worst_case)
+                known[stage.buffer] = evaluator.result()
     return {i: known[params[i]] for i in task.outputs}
+
+
+def indices_read(stage: Stage, computed: tuple[Array, ...], load: Expr) -> tuple[Array, ...]:
+    """Along each axis, the indices that one of a stage's loads may read for these elements."""
+    evaluator = _StageEvaluator(stage, {}, {stage.buffer: computed})
+    return tuple(map(evaluator.values_of_index, load.indices, ir.shape_of(load.source)))
 
 
 class _StageEvaluator(Evaluator[BoundedValue]):
     """The evaluator of one stage, which adds an error bound to every value."""
 
-    def __init__(self, stage: Stage, known: Mapping[Buffer, BoundedValue], slack: float) -> None:
-        self.stage, self.known, self.slack = stage, known, slack
+    def __init__(
+        self,
+        stage: Stage,
+        known: Mapping[Buffer, BoundedValue],
+        sample: Sample,
+        slack: float = 1.0,
+        worst_case: bool = False,
+    ) -> None:
+        self.stage, self.known, self.sample = stage, known, sample
+        self.slack, self.worst_case = slack, worst_case
         self.dtype = ir.dtype_of(stage.buffer)
         self.reducing = tuple(i for i, axis in enumerate(stage.axes) if axis.reduces)
-        self.shape = [1 if axis.reduces else axis.extent for axis in stage.axes]
-        self.whole = {axis.var: range(axis.extent) for axis in stage.axes}
+        self.indices = {axis.var: np.arange(axis.extent) for axis in stage.axes}
+        spatial = [axis.var for axis in stage.spatial_axes]
+        self.indices |= zip(spatial, sample.get(stage.buffer, ()), strict=False)
+        self.whole = {var: range(len(indices)) for var, indices in self.indices.items()}
+        self.shape = [1 if axis.reduces else len(self.whole[axis.var]) for axis in stage.axes]
         self.length = math.prod(axis.extent for axis in stage.reducing_axes)
+
+    def values_of_index(self, index: Expr, extent: int) -> Array:
+        used = ir.variables_in(index)
+        size = math.prod(len(span) for var, span in self.whole.items() if var in used)
+        with contextlib.suppress(NotEvaluable):
+            if size <= CHUNK and (found := self._evaluate(index, self.whole)).error is None:
+                return np.unique(np.clip(found.value.astype(np.intp), 0, extent - 1))
+        return np.arange(extent)
 
     def result(self) -> BoundedValue:
         if self.stage.reducer == "sum" and self.dtype != "bool":
             found = self._sum()
         else:
             found = self._fold() if self.stage.reducer else self._map()
-        shape = ir.shape_of(self.stage.buffer)
+        shape = [len(self.whole[axis.var]) for axis in self.stage.spatial_axes]
         if found.error is None or not found.error.any():
             return BoundedValue(found.value.reshape(shape))
-        error = np.where(np.isnan(found.error), 0, found.error)
+        error = np.where(np.isnan(found.error), np.inf, found.error)
         return BoundedValue(found.value.reshape(shape), error.reshape(shape))
 
     def _map(self) -> BoundedValue:
@@ -98,10 +144,14 @@ class _StageEvaluator(Evaluator[BoundedValue]):
         is_product = self.stage.reducer == "product" and self.dtype != "bool"
         if is_product:
             error = np.nan_to_num(error / np.abs(value))
+        exponents = np.zeros(self.shape)
         for box in _boxes(self.whole, [set(self.whole)]):
             terms, at = self._evaluate(self.stage.value, box), self._place(box)
             full = np.broadcast_to(terms.value, [len(span) for span in box.values()])
             value[at] = combine(value[at], combine.reduce(full, self.reducing, keepdims=True))
+            if is_product and self.worst_case:
+                sizes = np.abs(np.log2(np.abs(full), dtype=np.float64))
+                exponents[at] += sizes.sum(self.reducing, keepdims=True)
             if terms.error is not None and is_product:
                 error[at] += np.nan_to_num(terms.error / np.abs(full)).sum(
                     self.reducing, keepdims=True
@@ -111,8 +161,11 @@ class _StageEvaluator(Evaluator[BoundedValue]):
                 error[at] = np.maximum(error[at], worst)
         if not is_product:
             return undefined_where(BoundedValue(value, error), np.isnan(value))
-        ulps = self.slack * (2 + 2 * math.sqrt(self.length))
-        return rounded(BoundedValue(value, error * np.abs(value)), self.dtype, ulps)
+        ulps = self.slack * (2 + (self.length if self.worst_case else 2 * math.sqrt(self.length)))
+        found = rounded(BoundedValue(value, error * np.abs(value)), self.dtype, ulps)
+        # A partial product may leave the type's range in one order and not in another.
+        most = -float_limits(self.dtype).minexp if is_float(self.dtype) else np.inf
+        return undefined_where(found, ~np.isfinite(value) | (exponents > most))
 
     def _sum(self) -> BoundedValue:
         """Evaluates each factor over its own axes only, and leaves their product to BLAS."""
@@ -120,13 +173,19 @@ class _StageEvaluator(Evaluator[BoundedValue]):
         spatial = {axis.var for axis in self.stage.spatial_axes}
         groups = [spatial, *(ir.variables_in(factor) & set(self.whole) for factor in factors)]
         value, error = self._start()
-        squares = np.square(value, dtype=np.float64)
+        magnitude = np.abs(value, dtype=np.float64)
+        # A variant that is less accurate by design does not add these very terms.
+        grain = grain_of([value]) * (self.slack == 1)
+        alike_pairs = math.inf if self.worst_case else 0.0
         for box in _boxes(self.whole, groups):
             parts, at = [self._evaluate(factor, box) for factor in factors], self._place(box)
             values = [part.value for part in parts]
             if is_float(self.dtype):
                 value[at] += self._contract(values, box)
-                squares[at] += self._contract([each * each for each in values], box)
+                magnitude[at] += self._contract([np.abs(each) for each in values], box)
+                grain = grain and min(grain, grain_of(values))
+                if alike_pairs < self.length**2:
+                    alike_pairs = max(alike_pairs, self._alike_pairs(values, box))
             else:
                 value[at] += self._contract_exactly(values, box).astype(self.dtype)
             for i, part in enumerate(parts):
@@ -135,9 +194,20 @@ class _StageEvaluator(Evaluator[BoundedValue]):
                     error[at] += self._contract([part.error, *others], box)
         if not is_float(self.dtype):
             return BoundedValue(value, error)
-        own = sum_error(self.length, self.dtype, np.abs(value), np.sqrt(squares))
-        error += self.slack * np.where(np.isfinite(own), own, 0)
+        reach = (magnitude + np.abs(value)) / 2
+        own = sum_error(self.length, self.dtype, reach, alike_pairs)
+        error += self.slack * np.where(is_exact(self.dtype, reach, grain) & (error == 0), 0, own)
         return rounded(BoundedValue(value, error), self.dtype, self.slack)
+
+    def _alike_pairs(self, values: Sequence[Array], box: Box) -> float:
+        """Under random inputs one element's sum is like another's, so three stand for all."""
+        shape, counts = [len(span) for span in box.values()], [0.0]
+        for half in range(3 if math.prod(shape) else 0):
+            at = [(n - 1) * half // 2 for n in shape]
+            where = tuple(slice(None) if i in self.reducing else j for i, j in enumerate(at))
+            terms = math.prod(np.broadcast_to(each, shape)[where] for each in values)
+            counts.append(count_alike_pairs(np.ravel(terms), self.length, self.dtype))
+        return max(counts)
 
     def _contract_exactly(self, values: Sequence[Array], box: Box) -> Array:
         largest = math.prod(max(int(each.max()), -int(each.min())) for each in values)
@@ -163,7 +233,7 @@ class _StageEvaluator(Evaluator[BoundedValue]):
         return (*(slice(span.start, span.stop) for span in spans), ...)
 
     def _evaluate(self, expr: Expr, box: Box) -> BoundedValue:
-        grids = np.ix_(*box.values())
+        grids = np.ix_(*(self.indices[var][span.start : span.stop] for var, span in box.items()))
         names = {
             var: BoundedValue(grid.astype(ir.dtype_of(var)))
             for var, grid in zip(box, grids, strict=True)
@@ -175,22 +245,30 @@ class _StageEvaluator(Evaluator[BoundedValue]):
 
     def apply(self, name: str, operands: list[BoundedValue], dtype: str) -> BoundedValue:
         found = propagate(lambda *values: widened(FUNCTIONS[name](*values), dtype), operands)
-        if name in ("Min", "Max") and is_float(dtype):
-            # Whether a NaN wins depends on the order of the operands.
-            found = undefined_where(found, np.isnan(found.value))
+        if operands and is_float(operands[0].value.dtype):
+            found = undefined_where(found, left_open(name, operands))
         if name in ABSOLUTE_ERROR:
             floor = np.full(found.value.shape, 2 * self.slack * epsilon(dtype))
             found = BoundedValue(found.value, add_errors(found.error, floor))
-        return rounded(found, dtype, ULPS.get(name, 0) * self.slack)
+        if self.worst_case and name in _ARITHMETIC and dtype in ("int32", "int64"):
+            true = FUNCTIONS[name](*(each.value.astype(np.float64) for each in operands))
+            found = undefined_where(found, np.abs(true - found.value) > 2**31)
+        return rounded(found, dtype, ULPS.get(name, 0) * self.slack, fuses=name in _ARITHMETIC)
 
     def load(self, buffer: Buffer, indices: list[BoundedValue], dtype: str) -> BoundedValue:
         if buffer not in self.known:
             raise NotEvaluable("a buffer that nothing fills")
-        source = self.known[buffer]
-        found = propagate(lambda *at: widened(take(source.value, at), dtype), indices)
+        source, shape = self.known[buffer], ir.shape_of(buffer)
+
+        def read(array: Array, at: Sequence[Array]) -> Array:
+            if buffer in self.sample and array.shape != shape:
+                at = list(map(np.searchsorted, self.sample[buffer], at))
+            return _take_quickly(array, at)
+
+        found = propagate(lambda *at: widened(read(source.value, at), dtype), indices)
         if source.error is None:
             return found
-        error = take(source.error, [index.value for index in indices])
+        error = read(source.error, [index.value for index in indices])
         return BoundedValue(found.value, add_errors(found.error, error))
 
     def cast(self, operand: BoundedValue, source: str, dtype: str) -> BoundedValue:
@@ -205,14 +283,19 @@ class _StageEvaluator(Evaluator[BoundedValue]):
         return rounded(found, dtype, 0 if widens else self.slack)
 
 
-def sum_error(length: int, dtype: str, total: Array, norm: Array) -> Array:
-    """The rounding error of a sum in any order, from its size and its terms' Euclidean norm.
-
-    Each addition errs in proportion to the partial sum, and the errors add up as a random walk.
-    The last term is for sums so long that their terms begin to vanish beside the partial sum.
-    """
-    unit = epsilon(dtype) / 2
-    return unit * math.sqrt(length) * (4 * norm + 2 * total) + (length * unit) ** 2 * total
+def _take_quickly(array: Array, at: Sequence[Array]) -> Array:
+    """Gathers axis by axis where no two indices share a variable, which copies whole rows."""
+    varying = [[axis for axis, n in enumerate(index.shape) if n != 1] for index in at]
+    axes = [axis for each in varying for axis in each]
+    if not at or len(set(axes)) < len(axes) or not array.size:
+        return take(array, at)
+    shrinking_first = sorted(range(len(at)), key=lambda i: at[i].size / array.shape[i])
+    for i in shrinking_first:
+        flat = np.clip(at[i].ravel().astype(np.intp), 0, array.shape[i] - 1)
+        is_run = flat.size and (np.diff(flat) == 1).all()
+        array = array[(slice(None),) * i + (slice(flat[0], flat[-1] + 1) if is_run else flat,)]
+    shape = np.broadcast_shapes(*(index.shape for index in at))
+    return array.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes)).reshape(shape)
 
 
 def _factors(expr: Expr) -> list[Expr]:

@@ -11,7 +11,7 @@ from tuner.checking.reference import Expected
 
 #: Any but the seed of tuning, so that a schedule which was right by luck is tried anew.
 RECHECK_SEED = 0x0E7907
-_NO_OUTPUTS = Expected({}, lambda _: {})
+_NO_OUTPUTS = Expected({}, lambda _: [])
 
 
 class HostArrays(TaskArrays[GuardedArray]):

@@ -1,6 +1,7 @@
 """Random inputs that suit a task: valid for it, and such that a wrong result shows."""
 
 import bisect
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,8 +14,9 @@ from search_spaces.errors import NotApplicable
 from search_spaces.ir import Buffer, Expr, Var
 from search_spaces.stages import Stage, map_loads
 from search_spaces.task import Task
-from tuner.checking.error_bounds import Array, is_float, numpy_type
+from tuner.checking.error_bounds import Array, epsilon, is_float, numpy_type
 from tuner.checking.evaluator import evaluate
+from tuner.checking.sampling import BRIEF_EFFORT, choose_samples
 from tuner.graph.evaluator import NotEvaluable, operator_name
 
 #: The least and greatest magnitude of floats, and their signs. None is near 0, so that every term
@@ -44,17 +46,61 @@ def make_inputs(task: Task, seed: int) -> dict[int, Array]:
     if used & (_PARTIAL | _MAY_OVERFLOW) or _may_collapse(task):
         tries += [(style, tries[0][1]) for style in (floats[1], *_OTHER_FLOATS)]
     best: tuple[float, dict[int, Array]] = (-1.0, {})
+    step = _exact_step(stages)
     for style, ranges in tries:
         random = np.random.default_rng(seed % 2**64)
         inputs = {
             i: _draw(random, task.func.params[i], style, ranges) for i in _read_parameters(task)
         }
+        if step and style in floats:
+            inputs = {i: _in_steps(values, step) for i, values in inputs.items()}
         score = _informative_share(task, inputs) if len(tries) > 1 else 1.0
         if score > best[0]:
             best = score, inputs
         if score > 0.6:
             break
     return best[1]
+
+
+def free_integers(task: Task) -> set[int]:
+    """The integer inputs that may hold any value of their type.
+
+    A wide one may not if the task sums, since a sum's overflow cannot be seen from its result.
+    """
+    integers, stages = _IntegerRanges(task), _stages(task).values()
+    sums = any(stage.reducer in ("sum", "product") for stage in stages)
+    return {
+        i
+        for i in task.inputs
+        if (param := task.func.params[i]) in integers.ranges
+        and param not in integers.required
+        and (dtype := ir.dtype_of(param)) != "bool"
+        and integers.ranges[param] == _full_range(dtype)
+        and (ir.bytes_per_element(dtype) == 1 or not (sums or i in task.constants))
+    }
+
+
+def _exact_step(stages: Mapping[Buffer, Stage]) -> float | None:
+    """A coarse step for floats, if a sum is so long that its rounding would hide one term.
+
+    Sums of products of such floats are exact, in any order.
+    """
+    sums = [
+        (math.prod(axis.extent for axis in stage.reducing_axes), epsilon(ir.dtype_of(buffer)))
+        for buffer, stage in stages.items()
+        if stage.reducer == "sum" and is_float(ir.dtype_of(buffer))
+    ]
+    if all(length**1.5 * eps < 0.06 for length, eps in sums):
+        return None
+    fullest = max(length * eps for length, eps in sums)
+    return next((step for step in (0.25, 0.5) if fullest < 4 * step**2), 1.0)
+
+
+def _in_steps(values: Array, step: float) -> Array:
+    if not is_float(values.dtype):
+        return values
+    steps = np.maximum(np.rint(np.abs(values) / step), 1)
+    return np.asarray(np.copysign(steps * step, values), values.dtype)
 
 
 def _may_collapse(task: Task) -> bool:
@@ -94,7 +140,9 @@ def _draw(
 def _informative_share(task: Task, inputs: Mapping[int, Array]) -> float:
     """The least share of an output that is not NaN, infinite, vanishing or stuck at a clamp."""
     try:
-        outputs = evaluate(task, inputs)
+        outputs = evaluate(
+            task, inputs, sample=next(iter(choose_samples(task, BRIEF_EFFORT)), None)
+        )
     except NotEvaluable:
         return 1.0
     shares = [1.0]
@@ -137,6 +185,7 @@ class _IntegerRanges:
         for block in ir.collect(body, s_tir.SBlock):
             self.loops |= {iterator.var: iterator.dom for iterator in block.iter_vars}
         self.shifts: list[Buffer] = []
+        self.required: set[Buffer] = set()
         if not self.ranges:
             return
         self._widen_multipliers()
@@ -211,6 +260,7 @@ class _IntegerRanges:
         expr = self._over_inputs(expr)
         used = ir.variables_in(expr)
         buffers = [buffer for buffer, var in self.stand_ins.items() if var in used]
+        self.required.update(buffer for buffer in buffers if ir.dtype_of(buffer)[-1] != "8")
         if not buffers or self._holds(expr, valid, {}):
             return buffers
 

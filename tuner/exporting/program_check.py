@@ -11,8 +11,10 @@ from search_spaces.program import Program
 from search_spaces.target import Target
 from search_spaces.task import Task
 from tuner.checking.error_bounds import Array
+from tuner.checking.hard_inputs import hard_kinds, make_hard_inputs
 from tuner.checking.host_arrays import RECHECK_SEED, check_program, run_prepare
-from tuner.checking.reference import expect, make_inputs
+from tuner.checking.reference import Expected, expect, make_inputs
+from tuner.checking.sampling import BRIEF_EFFORT
 from tuner.errors import ScheduleError
 from tuner.exporting.job import Job
 from tuner.measure.accelerator.library import simulated
@@ -70,22 +72,42 @@ def check_programs(job: Job, programs: Sequence[Program], *, pipeline: str | Non
     else:
         module = job.target.build(functions)
     if why_not_run(job.target) is None:
-        check_tasks(job, module, programs)
+        check_tasks(job, module, programs, is_our_lowering=pipeline != "default")
 
 
-def check_tasks(job: Job, module: Any, programs: Sequence[Program]) -> None:
+def check_tasks(
+    job: Job, module: Any, programs: Sequence[Program], *, is_our_lowering: bool = True
+) -> None:
+    """Runs each task on random inputs and on hard ones.
+
+    TVM's own lowering builds some functions from others that overflow sooner.
+    """
     for number, (distinct, program) in enumerate(zip(job.workload.tasks, programs, strict=True)):
-        inputs = make_inputs(distinct.task, RECHECK_SEED)
-        checked_run(job, Built(module, number, program), distinct.task, inputs)
+        built, task = Built(module, number, program), distinct.task
+        inputs = make_inputs(task, RECHECK_SEED)
+        _run(job, built, inputs, expect(task, inputs), "")
+        is_direct = job.candidates[number].variant.error_factor == 1
+        for kind in hard_kinds(task, same_formulas=is_direct and is_our_lowering):
+            checked_run(job, built, task, make_hard_inputs(task, RECHECK_SEED, kind), kind)
 
 
 def checked_run(
-    job: Job, built: Built, task: Task, inputs: Mapping[int, Array]
+    job: Job, built: Built, task: Task, inputs: Mapping[int, Array], kind: str = ""
 ) -> dict[int, Array]:
-    """The outputs, by their positions. Raises ScheduleError if they are not the reference's."""
+    """The outputs, by their positions. Raises ScheduleError if they are not the reference's.
+
+    The inputs may be any. `kind` names them in the message.
+    """
+    expected = expect(task, inputs, worst_case=True, effort=BRIEF_EFFORT)
+    return _run(job, built, inputs, expected, kind and f" on {kind}")
+
+
+def _run(
+    job: Job, built: Built, inputs: Mapping[int, Array], expected: Expected, when: str
+) -> dict[int, Array]:
     factor = job.candidates[built.number].variant.error_factor
     try:
-        return check_program(built.program, built.function, inputs, expect(task, inputs), factor)
+        return check_program(built.program, built.function, inputs, expected, factor)
     except Fault as fault:
         label = job.workload.tasks[built.number].record.label
-        raise ScheduleError(f"in {label}, {fault}") from None
+        raise ScheduleError(f"in {label}{when}, {fault}") from None

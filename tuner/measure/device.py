@@ -1,7 +1,7 @@
 """What the measurer needs of anything that can run a kernel."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
 from db.records import Unit
@@ -18,13 +18,20 @@ Timings: TypeAlias = tuple[float, ...]
 
 @dataclass(frozen=True)
 class MeasureJob:
-    """A task as it is sent to other processes. `key` names the pickled `task` and the target."""
+    """A task as it is sent to other processes. `key` names the pickled `task` and the target.
+
+    `hard_inputs` is one of the kinds in `tuner.checking.hard_inputs`, in place of random ones.
+    """
 
     key: str
     task: bytes = field(compare=False, repr=False)
     target: Target = field(compare=False)
     seed: int
     operations: int
+    hard_inputs: str | None = None
+
+    def with_hard_inputs(self, kind: str) -> "MeasureJob":
+        return replace(self, key=f"{self.key} {kind}", hard_inputs=kind)
 
 
 @dataclass(frozen=True)

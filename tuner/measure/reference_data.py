@@ -4,8 +4,10 @@ import functools
 
 from cachetools import cached
 
+from tuner.checking.hard_inputs import make_hard_inputs
 from tuner.checking.host_arrays import HostArrays
 from tuner.checking.reference import expect, make_inputs
+from tuner.checking.sampling import BRIEF_EFFORT
 from tuner.measure.build_steps import task_of
 from tuner.measure.device import MeasureJob
 from tuner.system.caches import sized_cache
@@ -19,13 +21,17 @@ class ReferenceData:
 
     def __init__(self, job: MeasureJob) -> None:
         task = task_of(job)
-        self.inputs = make_inputs(task, job.seed)
-        self.expected = expect(task, self.inputs)
+        if job.hard_inputs is None:
+            self.inputs = make_inputs(task, job.seed)
+            self.expected = expect(task, self.inputs)
+        else:
+            self.inputs = make_hard_inputs(task, job.seed, job.hard_inputs)
+            self.expected = expect(task, self.inputs, worst_case=True, effort=BRIEF_EFFORT)
         self.before_the_call = {**self.inputs, **self.expected.poison}
         self.names = {i: f"argument {task.original.params[i].name}" for i in self.before_the_call}
         #: With the copy of each array that a kernel gets.
         self.bytes = 2**20 + sum(2 * each.nbytes for each in self.before_the_call.values())
-        self.bytes += sum(16 * each.size for each in self.expected.poison.values())
+        self.bytes += sum(16 * part.wanted.value.size for part in self.expected.estimates(1.0))
 
     @functools.cached_property
     def host_arrays(self) -> HostArrays:

@@ -6,11 +6,15 @@ from tvm.script import tirx as T
 
 from search_spaces import ir
 from search_spaces.cpu.hardware import host_cpu
+from search_spaces.cpu.target import CpuTarget
 from search_spaces.task import Task
 from tuner.checking import evaluator
 from tuner.checking.arrays import GuardedArray
+from tuner.checking.hard_inputs import hard_kinds, make_hard_inputs
 from tuner.checking.reference import expect, make_inputs, require_memory
+from tuner.checking.sampling import Effort, choose_samples
 from tuner.errors import InputError, ScheduleError
+from tuner.schedules.spaces import default_candidate
 
 
 def task_of(result):
@@ -121,6 +125,67 @@ def test_tvm_agrees_and_the_check_can_fail(name):
     assert "wrong" in expected.mismatch({i: np.asarray(off)})
 
 
+def failing_kinds(task, kernel):
+    """The kinds of hard inputs on which `kernel`, a function of the arrays, is called wrong."""
+    failures = {}
+    for kind in hard_kinds(task):
+        inputs = make_hard_inputs(task, 0, kind)
+        expected = expect(task, inputs, worst_case=True)
+        arrays = {i: GuardedArray.holding(a) for i, a in {**inputs, **expected.poison}.items()}
+        with np.errstate(all="ignore"):
+            kernel(*(arrays[i] for i in sorted(arrays)))
+        if text := expected.mismatch({i: arrays[i].array for i in task.outputs}):
+            failures[kind] = text
+    return failures
+
+
+FUNCTIONS = "exp log sqrt rsqrt tanh erf sigmoid sin cos tan floor round abs atan log2 exp2"
+
+
+@pytest.mark.parametrize("name", [*CASES, *FUNCTIONS.split()])
+def test_our_best_guess_is_right_on_hard_inputs(name):
+    a = x(40, 32)
+    result = (
+        CASES[name]()
+        if name in CASES
+        else te.compute(a.shape, lambda *i: getattr(tirx, name)(a[i]))
+    )
+    task, target = task_of(result), CpuTarget(host_cpu(), 1)
+    program = default_candidate(task, target).program(task, target)
+    kernel = target.build({"kernel": program.kernel})["kernel"]
+    assert not failing_kinds(task, lambda *arrays: kernel(*(each.tensor for each in arrays)))
+
+
+def saturating_pairs(a, b):
+    products = a[:, None, :].astype("int32") * b.T
+    return np.clip(products[..., ::2] + products[..., 1::2], -(2**15), 2**15 - 1).sum(-1)
+
+
+FAULTS = {
+    "smooth negative inputs": (lambda: topi.max(x(9, 64), 1), lambda a: a.max(1, initial=0)),
+    "extreme inputs": (lambda: matmul(4, 4, 8, "int8", "int32"), saturating_pairs),
+    "infinities and NaN": (lambda: x(64) * 0.5, lambda a: np.nan_to_num(a) / 2),
+}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_hard_inputs_find_a_fault_that_random_ones_miss(kind):
+    result, faulty = FAULTS[kind]
+    task = task_of(result())
+    inputs = make_inputs(task, 0)
+    assert (
+        expect(task, inputs).mismatch(
+            {len(inputs): faulty(*inputs.values()).astype(str(result().dtype))}
+        )
+        is None
+    )
+
+    def kernel(*arrays):
+        arrays[-1].array[...] = faulty(*(each.array for each in arrays[:-1]))
+
+    assert kind in failing_kinds(task, kernel)
+
+
 @pytest.mark.parametrize("name", ["conv", "softmax", "int8 matmul", "max pool", "long product"])
 def test_evaluating_in_chunks_gives_the_same(name, monkeypatch):
     task = task_of(CASES[name]())
@@ -149,6 +214,54 @@ def test_sin_of_a_sum_passes_in_any_order():
     for _ in range(10):
         total = np.cumsum(inputs[0][:, random.permutation(100)], 1, np.float32)[:, -1]
         assert expected.mismatch({1: np.sin(total)}) is None
+
+
+def test_an_index_that_ties_along_two_axes_may_go_either_way_along_each():
+    a = x(6, 6)
+
+    def nearest(i):
+        return tirx.floor(i.astype("float32") * tirx.const(1 / 3, "float32")).astype("int32")
+
+    task = task_of(te.compute((18, 18), lambda i, j: a[nearest(i), nearest(j)]))
+    inputs = make_inputs(task, 0)
+    expected, steps = expect(task, inputs), np.arange(18)
+    for at in (steps // 3, np.maximum(steps - 1, 0) // 3):
+        assert expected.mismatch({1: inputs[0][np.ix_(at, at)]}) is None
+    assert expected.mismatch({1: inputs[0][np.ix_((steps + 1) // 3 % 6, steps // 3)]})
+
+
+SAMPLED = {
+    "matmul": lambda: topi.nn.relu(matmul(90, 70, 20)),
+    "conv": lambda: topi.nn.conv2d(x(1, 4, 40, 40), x(24, 4, 3, 3, name="b"), 1, 1, 1),
+    "softmax": lambda: topi.nn.softmax(x(200, 30)),
+    "int8": lambda: matmul(90, 70, 20, "int8", "int32"),
+    "gather": lambda: topi.take(x(9, 50) * 2.0, x(200, dtype="int64", name="b"), 0, mode="fast"),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLED)
+def test_a_sample_shows_a_wrong_column_and_any_unwritten_float(name):
+    task, effort = task_of(SAMPLED[name]()), Effort(5000, 10**6)
+    inputs = make_inputs(task, 0)
+    expected = expect(task, inputs, effort=effort)
+    ((i, result),) = untuned(task, inputs, expected).items()
+    assert sum(part.wanted.value.size for part in expected.estimates(1.0)) < result.size
+    assert expected.mismatch({i: result}) is None
+    for column in range(result.shape[-1]):
+        faulty = result.copy()
+        faulty[..., column] += 1
+        assert f", {column}] got" in expected.mismatch({i: faulty})
+    for element in range(0, result.size, 499) if result.dtype.kind == "f" else ():
+        faulty = result.copy()
+        faulty.flat[element] = expected.poison[i].flat[element]
+        assert "as before the call" in expected.mismatch({i: faulty})
+
+
+def test_only_a_huge_task_is_sampled_and_then_along_each_axis():
+    assert not choose_samples(task_of(matmul(1024, 1024, 1024)))
+    samples = choose_samples(task_of(matmul(4096, 4096, 4096)))
+    shapes = [tuple(map(len, indices)) for sample in samples for indices in sample.values()]
+    assert shapes == [(4096, 128), (128, 4096)]
 
 
 def test_error_factor_widens_the_bound():
