@@ -80,4 +80,11 @@ def export(
     verdict = "checked against the reference"
     if result.not_run:
         verdict = f"built but not run, because {result.not_run}"
+    if result.runtime:
+        verdict += (
+            f"; {'its graph' if result.not_run else 'the model'} agrees with {result.runtime}"
+        )
+    elif result.not_compared:
+        typer.echo(f"No independent reference could run, because {result.not_compared}.")
+        verdict = verdict if result.not_run else "checked only against our own reading of the file"
     typer.echo(f"Wrote {result.path} ({result.format}, {tuned}): {verdict}.")

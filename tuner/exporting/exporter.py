@@ -19,6 +19,7 @@ from tuner.exporting.formats import FORMATS, format_name
 from tuner.exporting.isolation import run_isolated
 from tuner.exporting.job import Job
 from tuner.exporting.program_check import why_not_run
+from tuner.exporting.runtime_check import compare_export
 from tuner.exporting.selection import Setting, choose_setting, choose_trial, tuned_settings
 from tuner.measure.devices import open_devices
 from tuner.measure.options import DeviceOptions
@@ -52,6 +53,8 @@ class ExportResult:
 
     `inferred` says that a flag left out took the only stored value in place of its default.
     `not_run` is None if the export ran and passed its check, or else why it could only be built.
+    `runtime` names the format's own runtime that a model agreed with, or `not_compared` says why
+    none could run.
     """
 
     path: Path
@@ -63,6 +66,8 @@ class ExportResult:
     inferred: bool
     not_run: str | None
     notes: tuple[str, ...] = ()
+    runtime: str | None = None
+    not_compared: str | None = None
 
 
 def export(
@@ -144,13 +149,14 @@ def export(
         write, check = kind.stages
         run_isolated("building the export", write, job, draft)
         run_isolated("the export's check", check, job, draft)
+        verdict = compare_export(job, draft)
     tasks = tuple(
         ExportedTask(distinct.record.label, distinct.record.workload_id, trial)
         for distinct, trial in zip(loaded.tasks, trials, strict=True)
     )
     where = scope.target, scope.device, scope.threads
     not_run = why_not_run(hardware)
-    return ExportResult(path, format, *where, tasks, setting != default, not_run, notes)
+    return ExportResult(path, format, *where, tasks, setting != default, not_run, notes, *verdict)
 
 
 @contextlib.contextmanager

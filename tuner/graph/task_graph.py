@@ -1,6 +1,7 @@
 """A workload as a list of calls of tasks. Every workload is lowered to this form."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -58,12 +59,16 @@ class DistinctTask:
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """What the user gave, cut into tasks. A spec or a lone function has no `operators`."""
+    """What the user gave, cut into tasks. A spec or a lone function has no `operators`.
+
+    `path` is the file that it was read from, if any.
+    """
 
     source: SourceRecord
     graph: Graph
     tasks: tuple[DistinctTask, ...]
     operators: OperatorGraph | None = None
+    path: Path | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers need only the tasks, and the operators would bring the weights a second time."""

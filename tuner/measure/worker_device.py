@@ -13,6 +13,7 @@ from tuner.measure import runner, timing
 from tuner.measure.builder import step
 from tuner.measure.comparing import compare_all, interleave
 from tuner.measure.device import Executable, MeasureJob, Timings
+from tuner.measure.hard_checks import hard_checks, naming_inputs
 from tuner.system import machine_lock
 from tuner.system.faults import Fault, retry_on_crash
 from tuner.system.limits import Limits, Stop
@@ -89,6 +90,10 @@ class WorkerDevice:
                 return self._worker.call(limit, stop, runner.time_round, executable, share)
 
         try:
+            for hard, current in hard_checks(job, executables, seconds):
+                self._load(hard, current, stop)
+                with self._running(stop), naming_inputs(hard):
+                    self._check(hard, current, None, stop)
             for current in executables:
                 self._load(job, current, stop)
             with self._running(stop):

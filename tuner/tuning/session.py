@@ -69,6 +69,7 @@ def tune(
     # The workers import TVM while this process does, so it is not imported above.
     prewarm()
     from tuner.checking.reference import require_memory
+    from tuner.exporting.runtime_check import compare_reading
     from tuner.measure.measurer import open_measurer
     from tuner.schedules.spaces import SpaceOptions
     from tuner.search.samplers import sampler_factory
@@ -99,6 +100,8 @@ def tune(
         loaded = [load_workload(workload, dims or {}, measurer.target) for workload in workloads]
         for each in (task for workload in loaded for task in workload.tasks):
             require_memory(each.task, each.record.label)
+        for workload in loaded:
+            compare_reading(workload, _seconds_to_compare(budget) / len(loaded))
         store = stack.enter_context(open_store(db, create=True))
         for workload in loaded:
             store.add_source(workload.source)
@@ -163,6 +166,11 @@ def _check_early(workloads: Sequence[Any], dims: Mapping[str, int]) -> None:
     for workload in workloads:
         if isinstance(workload, str | os.PathLike):
             identify(workload, dims)
+
+
+def _seconds_to_compare(budget: Budget) -> float:
+    """For finding a misread model before it is tuned."""
+    return min(budget.seconds / 30, 2) if budget.seconds else 2
 
 
 def _limits(budget: Budget) -> Limits:

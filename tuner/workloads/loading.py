@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tvm import s_tir
@@ -41,7 +42,8 @@ def load_workload(
         source = identify(workload, dims)
         origin = source.origin
         read = _read_file(origin) if isinstance(origin, WorkloadFile) else graph_of_spec(origin)
-        return _lowered(read, context, (source.key, source.name))
+        path = origin.path.absolute() if isinstance(origin, WorkloadFile) else None
+        return replace(_lowered(read, context, (source.key, source.name)), path=path)
     check_dims(dims)
     return _lowered(graph_of_object(workload, dims, "the workload"), context, None)
 
@@ -50,7 +52,8 @@ def lower_again(workload: Workload, context: PassContext) -> Workload:
     """The same workload for another target, other choices or other sizes of its ranges."""
     if workload.operators is None:
         return workload
-    return _lowered(workload.operators, context, (workload.source.key, workload.source.name))
+    known_as = workload.source.key, workload.source.name
+    return replace(_lowered(workload.operators, context, known_as), path=workload.path)
 
 
 def _lowered(

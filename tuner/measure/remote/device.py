@@ -11,6 +11,7 @@ from tuner.checking.kernel_check import CheckedKernel
 from tuner.measure import timing
 from tuner.measure.comparing import compare_all, interleave
 from tuner.measure.device import Compiler, Executable, MeasureJob, Timings
+from tuner.measure.hard_checks import hard_checks, naming_inputs
 from tuner.measure.remote import targets
 from tuner.measure.remote.channel import Lost
 from tuner.measure.remote.hardware import Hardware
@@ -103,6 +104,9 @@ class RemoteDevice:
         self._running = executables[0]
         try:
             with self._session(job.target.threads, stop) as state:
+                for hard, each in hard_checks(job, executables, seconds):
+                    with naming_inputs(hard):
+                        self._check(state, hard, each, None)
                 checked = {each: self._check(state, job, each, None) for each in executables}
                 found = interleave(executables, seconds, time_round)
         except Fault as fault:

@@ -1,0 +1,263 @@
+"""Compares a model, as it was read and as it was exported, with its format's own runtime.
+
+No one tolerance suits a deep model's outputs, so there are two comparisons. Each node of our
+reading is given the runtime's own inputs to that node, where no error has grown and no tie has
+gone another way, and must agree within one node's bound. Then the export's outputs must agree
+closely, or else differ by no more than the model makes of a little noise in every tensor.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from search_spaces.ir import Buffer
+from tuner.checking.error_bounds import Array, BoundedValue, distance, epsilon, is_float, widened
+from tuner.checking.model import tolerance
+from tuner.checking.model.inputs import InputStyle, model_inputs
+from tuner.checking.model.runtimes import RuntimeFailed, RuntimeProcess
+from tuner.checking.model.segments import (
+    Segment,
+    bounded_result,
+    evaluate_graph,
+    segments_of,
+    variable_values,
+)
+from tuner.checking.reference import OutputPart, beyond_bound, describe_difference
+from tuner.checking.sampling import BRIEF_EFFORT
+from tuner.graph.operator_graph import OperatorGraph
+from tuner.graph.passes.context import PassContext
+from tuner.graph.task_graph import Graph
+
+#: From a model's inputs to its outputs, each in order.
+RunExport: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
+_STYLES: tuple[InputStyle, ...] = ("random", "smooth")
+#: A tie that went the other way is gone with other inputs, and a fault is not.
+_TRIES = 3
+
+
+class ModelDiffers(Exception):
+    """The error for a model that we compute otherwise than its runtime. Its text says where."""
+
+
+def names_to_compare(operators: OperatorGraph) -> list[str]:
+    variable = variable_values(operators)
+    inner = [name for value, name in operators.names.items() if value in variable]
+    return [*(name for name, _ in operators.outputs), *inner]
+
+
+class ModelComparison:
+    """A model's operators and its tasks, beside its runtime. `sizes` are those of its ranges.
+
+    The methods raise ModelDiffers, or RuntimeFailed.
+    """
+
+    def __init__(
+        self,
+        operators: OperatorGraph,
+        graph: Graph,
+        runtime: RuntimeProcess,
+        sizes: Mapping[str, int],
+    ) -> None:
+        self._operators, self._graph, self._runtime = operators, graph, runtime
+        self._context = PassContext(sizes=sizes)
+        self._inputs: dict[str, Array] = {}
+        self._has_nan = False
+        self._suspect: str | None = None
+        self._seen: dict[Segment, float] = {}
+
+    def check_reading(self, seconds: float) -> None:
+        """Compares as many nodes as there is time for, beginning with one of each kind."""
+        deadline = time.monotonic() + seconds
+        self._run_runtime("random", 0)
+        firsts = {segment.kind: segment for segment in reversed(self._segments)}
+        for segment in dict.fromkeys(
+            [*sorted(firsts.values(), key=self._segments.index), *self._segments]
+        ):
+            if time.monotonic() > deadline:
+                return
+            self._check_node(segment)
+
+    def check_export(self, run_export: RunExport) -> None:
+        for style in _STYLES:
+            self._run_runtime(style, 0)
+            for segment in self._segments:
+                self._check_node(segment)
+            for attempt in range(1, _TRIES + 1):
+                difference, is_exact = self._compare_outputs(run_export)
+                if difference is None:
+                    break
+                if is_exact or attempt == _TRIES:
+                    raise ModelDiffers(difference)
+                self._run_runtime(style, attempt)
+
+    def _run_runtime(self, style: InputStyle, seed: int) -> None:
+        names = [self._operators.names[value] for value in self._operators.inputs]
+        self._inputs = dict(zip(names, model_inputs(self._graph, style, seed), strict=True))
+        try:
+            self._runtime.run(self._inputs)
+        except RuntimeFailed:
+            has_integers = any(
+                x.dtype.kind in "iu" and x.itemsize > 1 for x in self._inputs.values()
+            )
+            if style == "plain" or not has_integers:
+                raise
+            self._run_runtime("plain", seed)
+
+    @cached_property
+    def _segments(self) -> list[Segment]:
+        """A tensor that we hold in another type, such as a wider one, is no place to cut."""
+        graph, facts = self._operators, self._runtime.facts
+        names: dict[Buffer, str] = {value: name for name, value in graph.outputs}
+        names |= {value: name for value, name in graph.names.items() if name in facts}
+        shared = {
+            value: name
+            for value, name in names.items()
+            if name in facts and facts[name].dtype == graph.types[value].dtype
+            if value not in graph.inputs
+        }
+        if not shared and not facts.keys() & dict(graph.outputs).keys():
+            raise RuntimeFailed("the model's tensors have no names to tell them apart by")
+        return segments_of(graph, shared, self._context)
+
+    def _tensor(self, name: str) -> Array:
+        return self._inputs[name] if name in self._inputs else self._runtime.tensor(name)
+
+    def _check_node(self, segment: Segment) -> None:
+        theirs, (output,) = self._tensor(segment.name), segment.graph.outputs
+        where = f"node {segment.node} is the first that differs"
+        if theirs.shape != output.shape:
+            shapes = f"the shape {list(output.shape)}, not {list(theirs.shape)}"
+            raise ModelDiffers(f"{where}: we give {segment.name!r} {shapes}")
+        sources = list(map(self._tensor, segment.sources))
+        if any(x.shape != t.shape for x, t in zip(sources, segment.graph.inputs, strict=True)):
+            return  # the node that made it is the one to name
+        # Runtimes do not agree with themselves on what a NaN does in a maximum or a comparison.
+        has_nan = any(is_float(x.dtype) and np.isnan(x).any() for x in sources)
+        self._has_nan |= has_nan
+        if not theirs.size or (has_nan and not is_float(theirs.dtype)):
+            return
+        shape, parts = bounded_result(segment.graph, list(map(_as_rounded, sources)), BRIEF_EFFORT)
+        largest = max(map(_largest, sources))
+        for part in parts:
+            got, ours = part.select(theirs.reshape(shape)), part.wanted
+            usual = self._usual_error(segment, ours.value, largest)
+            error = usual if ours.error is None else usual + ours.error
+            if has_nan:
+                error = np.where(np.isnan(got) | np.isnan(ours.value), np.inf, error)
+            if (wrong := _beyond(got, ours.value, error)).any():
+                text = _describe(segment.name, wrong, theirs, shape, part, error)
+                raise ModelDiffers(f"{where}: {text}")
+            with np.errstate(all="ignore"):
+                seen = _largest(distance(got, ours.value))
+            seen = min(seen, tolerance.LARGEST_NOISE * max(largest, _largest(got)))
+            self._seen[segment] = max(self._seen.get(segment, 0), seen)
+            if self._suspect is None and _beyond(got, ours.value, usual).mean() > 0.1:
+                self._suspect = segment.node
+
+    def _usual_error(self, segment: Segment, ours: Array, largest_input: float) -> Array:
+        facts = self._runtime.facts[segment.name]
+        if not is_float(facts.dtype):
+            return np.full(ours.shape, facts.steps)
+        # A runtime's sigmoid or tanh errs by an amount that does not shrink with the result.
+        floor = 8 * epsilon("float32") * min(largest_input, 1)
+        return tolerance.leeway(ours, facts.dtype, tolerance.NODE_EPSILONS) + floor
+
+    def _compare_outputs(self, run_export: RunExport) -> tuple[str | None, bool]:
+        """How they differ, if they do, and whether the format leaves them no freedom."""
+        names = [name for name, _ in self._operators.outputs]
+        outputs = dict(zip(names, run_export(list(self._inputs.values())), strict=True))
+        noisy: dict[str, Array] = {}
+        is_exact = True
+        for name, got in outputs.items():
+            if name not in self._runtime.facts:
+                continue
+            theirs = self._tensor(name)
+            if (got.shape, got.dtype) != (theirs.shape, theirs.dtype):
+                found, right = (f"{each.dtype}{list(each.shape)}" for each in (got, theirs))
+                return f"{self._maker_of(name)} differs: {name!r} is {found}, not {right}", True
+            found = tolerance.excess(got, theirs, ignore_nan=self._has_nan)
+            if not found.any() or (self._has_nan and not is_float(got.dtype)):
+                continue
+            if not noisy:
+                noisy, is_exact = self._run_with_noise()
+            # A misreading keeps the noisy run near the export, and a faulty pass near the runtime.
+            by_noise = (
+                tolerance.excess(noisy.get(name, got), each, ignore_nan=True)
+                for each in (got, theirs)
+            )
+            if not tolerance.is_explained(found, *by_noise):
+                part = OutputPart(0, BoundedValue(widened(theirs, str(theirs.dtype))))
+                text = describe_difference(repr(name), found > 0, got, part)
+                if self._suspect:
+                    return f"node {self._suspect} is the first that differs: {text}", is_exact
+                return f"each node agrees alone, but after {self._maker_of(name)}, {text}", is_exact
+        return None, is_exact
+
+    def _run_with_noise(self) -> tuple[dict[str, Array], bool]:
+        """Our reading's outputs when every tensor is a little off, and whether none could be."""
+        random, is_exact = np.random.default_rng(0), True
+        known = {name: tolerance.with_noise(x, random) for name, x in self._inputs.items()}
+        last_reader = {name: each for each in self._segments for name in each.sources}
+        kept = {segment.name for segment in self._segments if self._is_output(segment)}
+        for segment in self._segments:
+            (result,) = evaluate_graph(segment.graph, [known[name] for name in segment.sources])
+            steps = self._runtime.facts[segment.name].steps
+            known[segment.name] = tolerance.with_noise(
+                result, random, steps, self._seen.get(segment, 0)
+            )
+            is_exact &= known[segment.name] is result
+            for name in set(segment.sources) - kept:
+                if last_reader[name] is segment:
+                    del known[name]
+        by_value = {each.operators.outputs[0][1]: each.name for each in self._segments}
+        outputs = self._operators.outputs
+        is_exact &= not any(is_float(x.dtype) for x in self._inputs.values())
+        return {name: known[by_value[x]] for name, x in outputs if x in by_value}, is_exact
+
+    def _is_output(self, segment: Segment) -> bool:
+        return segment.operators.outputs[0][1] in {value for _, value in self._operators.outputs}
+
+    def _maker_of(self, output: str) -> str:
+        node = self._operators.producers().get(dict(self._operators.outputs)[output])
+        return f"node {node.origin}" if node and node.origin else "the last node"
+
+
+def _as_rounded(values: Array) -> BoundedValue:
+    """A runtime may compute halves in float32, and round only the copy that it shows."""
+    dtype = str(values.dtype)
+    if not is_float(dtype) or values.itemsize > 2:
+        return BoundedValue(values)
+    return BoundedValue(
+        values, np.nan_to_num(np.abs(widened(values, dtype)), posinf=0) * epsilon(dtype)
+    )
+
+
+def _largest(values: Array) -> float:
+    """About the largest finite magnitude."""
+    some = np.abs(values.ravel()[:: 1 + values.size // 2**16 * 2].astype(np.float64))
+    return float(some.max(initial=0, where=np.isfinite(some)))
+
+
+def _beyond(got: Array, ours: Array, error: Array) -> Array:
+    return beyond_bound(got, BoundedValue(ours, error if error.any() else None))
+
+
+def _describe(
+    name: str, wrong: Array, theirs: Array, shape: tuple[int, ...], part: OutputPart, error: Array
+) -> str:
+    at = np.unravel_index(np.argmax(wrong), wrong.shape)
+    flat = int(np.ravel_multi_index(part.index_of(at), shape)) if shape else 0
+    index = [int(i) for i in np.unravel_index(flat, theirs.shape)]
+    ours, right = (
+        float(x) if is_float(theirs.dtype) else int(x)
+        for x in (part.wanted.value[at], theirs.flat[flat])
+    )
+    style = ".7g" if is_float(theirs.dtype) else ""
+    within = f" within {error[at]:.2g}" if error[at] else ""
+    return (
+        f"{int(wrong.sum()):,} of {wrong.size:,} compared elements of {name!r} are wrong; "
+        f"at {index} we give {ours:{style}}, not {right:{style}}{within}"
+    )

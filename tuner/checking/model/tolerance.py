@@ -1,0 +1,72 @@
+"""How far two right implementations of a model may be from each other."""
+
+import math
+
+import numpy as np
+
+from tuner.checking.error_bounds import Array, distance, epsilon, is_float, widened
+
+#: For what a runtime does another way: its own `erf`, a variance in one pass, float coordinates.
+NODE_EPSILONS = 1024
+#: Outputs that are this near need no further thought.
+OUTPUT_EPSILONS = 256
+#: What is added to each tensor to see how far the model amplifies rounding, which is less.
+NOISE_EPSILONS = 32
+#: A node's own error joins that noise, up to this share of the largest value in or out of it.
+LARGEST_NOISE = 1e-3
+#: The share of a quantized tensor's elements that the same noise moves by a step.
+NOISY_SHARE = 0.05
+#: How many times the effect of that noise an export may be from the runtime.
+AMPLIFICATION_MARGIN = 8
+
+
+def leeway(values: Array, dtype: str, epsilons: float) -> Array:
+    """That many epsilons of float32 of each element's size, and of the tensor's typical size.
+
+    A narrower type has a few of its own epsilons instead.
+    """
+    sizes = np.nan_to_num(np.abs(widened(values, dtype)), posinf=0)
+    some = sizes.ravel()[:: 1 + sizes.size // 2**16 * 2]
+    typical = np.median(some[some > 0]) if some.any() else 0
+    relative = max(epsilons * epsilon("float32"), math.sqrt(epsilons / 32) * epsilon(dtype))
+    return np.asarray(relative * (sizes + typical))
+
+
+def with_noise(
+    values: Array, random: np.random.Generator, steps: int = 0, seen: float = 0
+) -> Array:
+    """The same array if its format leaves it no freedom. `seen` is an error that it has shown."""
+    dtype = str(values.dtype)
+    if is_float(dtype):
+        # Zeros stay, since most are exact: an activation's, or a mask's.
+        noise = (leeway(values, dtype, NOISE_EPSILONS) + seen) * random.uniform(-1, 1, values.shape)
+        with np.errstate(all="ignore"):
+            moved = np.asarray(values + noise * ((values != 0) | (values.size < 64))).astype(
+                values.dtype
+            )
+        return np.where(np.isfinite(moved), moved, values)
+    if not steps or not values.size:
+        return values
+    moved, count = values.astype(np.int64), math.ceil(NOISY_SHARE * values.size)
+    moved.flat[random.integers(0, values.size, count)] += random.choice([-steps, steps], count)
+    return np.asarray(np.clip(moved, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
+
+
+def excess(got: Array, wanted: Array, *, ignore_nan: bool) -> Array:
+    """How far each element of an output is beyond what needs no thought."""
+    dtype = str(wanted.dtype)
+    if not is_float(dtype):
+        return np.maximum(distance(got, wanted), got != wanted)
+    got, wanted = widened(got, dtype), widened(wanted, dtype)
+    with np.errstate(all="ignore"):
+        beyond = np.maximum(distance(got, wanted) - leeway(wanted, dtype, OUTPUT_EPSILONS), 0)
+    return np.where(ignore_nan & (np.isnan(got) | np.isnan(wanted)), 0, beyond)
+
+
+def is_explained(found: Array, *by_noise: Array) -> bool:
+    """Whether an excess is no more, at its worst and in all, than a few times each of these."""
+    return all(
+        measure(found) <= AMPLIFICATION_MARGIN * measure(each)
+        for each in by_noise
+        for measure in (np.max, np.sum)
+    )
