@@ -123,7 +123,7 @@ def find_contraction(flow: StageFlow) -> Contraction:
     flow = flow.without(inlined)
     anchor = next(stage for stage in flow.stages if stage.name == anchor.name)
     left, right = (_operand(load, anchor, flow) for load in loads)
-    return Contraction(flow, tuple(inlined), anchor, (left, right), _epilogue(anchor, flow))
+    return Contraction(flow, tuple(inlined), anchor, (left, right), epilogue_of(anchor, flow))
 
 
 def _operand(load: Expr, anchor: Stage, flow: StageFlow) -> Operand:
@@ -139,7 +139,7 @@ def _operand(load: Expr, anchor: Stage, flow: StageFlow) -> Operand:
     )
 
 
-def _epilogue(anchor: Stage, flow: StageFlow) -> Epilogue | None:
+def epilogue_of(anchor: Stage, flow: StageFlow) -> Epilogue | None:
     readers = flow.readers(anchor.buffer)
     if anchor.buffer in flow.params or len(readers) != 1 or readers[0].reducer:
         return None

@@ -28,7 +28,7 @@ from search_spaces.cpu.stage_nest import PARALLEL_WORK, Vectors, schedule_stage
 from search_spaces.inlining import inline_stages
 from search_spaces.ir import Expr
 from search_spaces.phases import Block, Loop, ScheduleBuilder
-from search_spaces.stages import Axis
+from search_spaces.stages import Axis, Stage
 
 
 @dataclass
@@ -154,7 +154,8 @@ class ContractionNest:
         spatial = anchor.spatial_axes
         if epilogue := self.contraction.epilogue:
             block = builder.block_of(epilogue.stage)
-            self._hide_earlier_producers(block)
+            stages = self.contraction.flow.stages
+            hide_reads(builder, block, stages[: stages.index(anchor)])
             builder.set_scope(self.anchor, 0, "local")
             sources = {own: axis for axis, own in epilogue.axes.items()}
             epilogue_axes = [sources.get(own) for own in epilogue.stage.axes]
@@ -172,17 +173,6 @@ class ContractionNest:
         # This comes last because it is the step that simplifies the indices.
         builder.transform_layout(self.anchor, ("write", 0), _index_map(spatial, as_dims))
         return block
-
-    def _hide_earlier_producers(self, epilogue: Block) -> None:
-        """Hides the epilogue's reads of stages that come before the anchor.
-
-        TVM moves a block only into a loop that holds all its producers, even finished ones.
-        """
-        flow, anchor = self.contraction.flow, self.contraction.anchor
-        earlier = {stage.buffer.name for stage in flow.stages[: flow.stages.index(anchor)]}
-        reads = self.builder.get(epilogue).reads
-        if hidden := [i for i, region in enumerate(reads) if region.source.name in earlier]:
-            self.builder.unchecked.unsafe_hide_buffer_access(epilogue, "read", hidden)
 
     def _tile_anchor(self) -> tuple[Loop, list[Loop], list[Loop], list[Loop], Loop]:
         builder, tiling, dims = self.builder, self.tiling, self.arrangement.dims
@@ -276,6 +266,16 @@ class ContractionNest:
     def _is_large(self, block: Block) -> bool:
         written = self.builder.get(block).writes[0].source
         return math.prod(ir.shape_of(written)) >= PARALLEL_WORK
+
+
+def hide_reads(builder: ScheduleBuilder, epilogue: Block, earlier: Sequence[Stage]) -> None:
+    """Hides the epilogue's reads of stages that come before the anchor.
+
+    TVM moves a block only into a loop that holds all its producers, even finished ones.
+    """
+    names, reads = {stage.buffer.name for stage in earlier}, builder.get(epilogue).reads
+    if hidden := [i for i, region in enumerate(reads) if region.source.name in names]:
+        builder.unchecked.unsafe_hide_buffer_access(epilogue, "read", hidden)
 
 
 def vectorize_accumulators(

@@ -10,6 +10,7 @@ from search_spaces.cpu import lowering
 from search_spaces.cpu.contraction import ContractionSpace
 from search_spaces.cpu.dot_products import dot_product_of
 from search_spaces.cpu.hardware import Cpu
+from search_spaces.cpu.narrow import NarrowSpace
 from search_spaces.cpu.stack import split_into_vectors
 from search_spaces.cpu.stagewise import StagewiseSpace
 from search_spaces.cpu.winograd_space import WinogradSpace
@@ -48,7 +49,7 @@ class CpuTarget:
         return tvm.target.Target(self.cpu.tvm_options | {"num-cores": self.threads})
 
     def spaces(self) -> Sequence[type[SearchSpace]]:
-        return [ContractionSpace, WinogradSpace, StagewiseSpace, GeneratedSpace]
+        return [NarrowSpace, ContractionSpace, WinogradSpace, StagewiseSpace, GeneratedSpace]
 
     def register_intrinsics(self) -> None:
         if dot := dot_product_of(self.cpu):

@@ -61,6 +61,7 @@ REWRITES = {
     ("winograd", 1): Rewrite("search_spaces.variants.v1.winograd:rewrite", error_factor=16.0),
     ("dot_groups", 1): Rewrite("search_spaces.variants.v1.operands:group_operands"),
     ("accelerator_tiles", 1): Rewrite("search_spaces.variants.v1.tiles:rewrite"),
+    ("narrow_weights", 1): Rewrite("search_spaces.variants.narrow.rewrite:rewrite", 2.0),
 }
 
 

@@ -14,6 +14,7 @@ import tvm
 from search_spaces import ir
 from search_spaces.cpu.contraction import ContractionSpace
 from search_spaces.cpu.hardware import parse_cpu
+from search_spaces.cpu.narrow import NarrowSpace
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.space import realize
 from tuner.checking.reference import expect, make_inputs
@@ -77,11 +78,23 @@ def emulate(caller_for, tmp_path):
 @pytest.mark.parametrize("workload", WORKLOADS)
 @pytest.mark.parametrize("cpu", CPUS)
 def test_the_first_guess_and_a_random_point_are_right(cpu, workload, task_of, emulate):
-    task, target = task_of(workload), CpuTarget(parse_cpu(cpu), threads=2)
-    space, inputs = ContractionSpace(task, target), make_inputs(task, seed=0)
-    expected = expect(task, inputs)
+    space = ContractionSpace(task_of(workload), CpuTarget(parse_cpu(cpu), threads=2))
     drawn = next(Points(space).unseen(set(), random.Random(cpu + workload)))
-    for point in (next(iter(space.first_guesses())), drawn):
+    check_points(space, [next(iter(space.first_guesses())), drawn], emulate)
+
+
+@pytest.mark.parametrize("kind", ["blocks_with_zeros", "byte_blocks", "seven_bits"])
+@pytest.mark.parametrize("cpu", CPUS)
+def test_packed_weights_are_right(cpu, kind, narrow_task, emulate):
+    space = NarrowSpace(narrow_task(kind, 5, 9, 44), CpuTarget(parse_cpu(cpu), threads=1))
+    check_points(space, [next(space.first_guesses())], emulate)
+
+
+def check_points(space, points, emulate):
+    task, target = space.task, space.target
+    inputs = make_inputs(task, seed=0)
+    expected = expect(task, inputs)
+    for point in points:
         candidate, program = realize(space, point)
         prepared = [np.full(ir.shape_of(each), 77, ir.dtype_of(each)) for each in program.prepared]
         if program.prepare is not None:

@@ -30,9 +30,7 @@ def conv2d(
 
 def dense(network: Network, x: Buffer, zero_point: int, weights: Array) -> Sums:
     """`x @ weights`, for constant weights that are less their own zero points."""
-    # Weights of one column span at most 256 values, so some shift makes bytes of them.
-    excess = np.maximum(weights.max(axis=-2, keepdims=True) - 127, 0)
-    excess += np.minimum(weights.min(axis=-2, keepdims=True) + 128, 0)
+    excess = excess_over_bytes(weights)
     tensor = layers.matmul(network, x, network.constant((weights - excess).astype(np.int8)))
     if excess.any():
         rows = basics.reduce_axes(network, x, [-1], "sum")
@@ -62,6 +60,12 @@ def matmul(network: Network, a: Buffer, a_zero: int, b: Buffer, b_zeros: Array |
     depth = ir.shape_of(a)[-1]
     reach = np.asarray(depth * 255 * 255)
     return Sums(tensor, np.asarray(depth * a_zero * b_zero), -reach, reach)
+
+
+def excess_over_bytes(weights: Array) -> Array:
+    """What to take from each column to fit it in int8. A column spans at most 256 values."""
+    above = np.maximum(weights.max(axis=-2, keepdims=True) - 127, 0)
+    return above + np.minimum(weights.min(axis=-2, keepdims=True) + 128, 0)
 
 
 def centred(weights: Array, zero_points: ArrayLike) -> Array:

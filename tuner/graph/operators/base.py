@@ -19,12 +19,15 @@ class Lowering:
     """The state that operators share while they are lowered, with a size for each range.
 
     It remembers the offset and the bounds of integer sums. A requantization starts from those,
-    so that zero points and biases join its constants and it can stay in 32 bits.
+    so that zero points and biases join its constants and it can stay in 32 bits. It also remembers
+    each tensor that was quantized in blocks, so that the products which read it share that work.
     """
 
     network: Network = field(default_factory=Network)
     sizes: Mapping[str, int] = field(default_factory=dict)
+    is_for_cpu: bool = True
     sums: dict[Buffer, Sums] = field(default_factory=dict)
+    quantized: dict[tuple[Buffer, int], tuple[Buffer, Buffer]] = field(default_factory=dict)
 
     def shape(self, shape: Shape) -> list[int]:
         return [size_at(n, self.sizes) for n in shape]
