@@ -7,6 +7,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from search_spaces.size_expressions import size_of
+
 Buffer: TypeAlias = Any
 Expr: TypeAlias = Any
 PrimFunc: TypeAlias = Any
@@ -63,7 +65,8 @@ def is_buffer(var: Var) -> bool:
 
 
 def shape_of(buffer: Buffer) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in buffer.shape)
+    """An extent that depends on a range is a RangedSize."""
+    return tuple(map(size_of, buffer.shape))
 
 
 def dtype_of(value: Expr | Buffer) -> str:
