@@ -19,6 +19,7 @@ from search_spaces.cpu.guards import partition_loops, split_vectors, unroll_guar
 from search_spaces.cpu.hardware import Cpu
 from search_spaces.cpu.high_products import multiply_in_pairs
 from search_spaces.cpu.prefetch import insert_prefetches
+from search_spaces.cpu.scratch import Scratch, scratch_of
 from search_spaces.cpu.stack import keep_on_stack
 from search_spaces.cpu.vector_loads import shuffle_strided_loads
 from search_spaces.cpu.vector_math import expand_math, seal_names
@@ -65,19 +66,28 @@ def lower(module: Any, architecture: str) -> Any:
     return tvm.ir.transform.Sequential(passes)(module)
 
 
-def compile_module(module: Any, cpu: Cpu) -> Any:
+def compile_module(module: Any, cpu: Cpu) -> tuple[Any, Scratch]:
+    """The built module, and the scratch memory that suffices for any of its functions."""
     PIPELINE_MAP.setdefault(_PIPELINE, _pipeline)
     searches = any(map(_leaves_vectors_to_llvm, module.functions.values()))
     options = [_LITTLE_UNROLLING, *([] if searches else [_NO_SEARCH_FOR_VECTORS])]
     target = tvm.target.Target({**cpu.tvm_options, "cl-opt": options})
-    return tirx.build(lower(module, cpu.architecture), target, pipeline=_PIPELINE)
+    planned = _plan_storage(lower(module, cpu.architecture))
+    scratch = Scratch.most(map(scratch_of, planned.functions.values()))
+    return tirx.build(planned, target, pipeline=_PIPELINE), scratch
 
 
-def _pipeline() -> tuple[Callable[[Any], Any], Any, Any]:
+def _plan_storage(module: Any) -> Any:
     passes = [
         tirx.transform.StorageRewrite(),
         _each_function(keep_on_stack),
         tirx.transform.RemoveNoOp(),
+    ]
+    return tvm.ir.transform.Sequential(passes)(module)
+
+
+def _pipeline() -> tuple[Callable[[Any], Any], Any, Any]:
+    passes = [
         s_tir.transform.RewriteUnsafeSelect(),
         tirx.transform.FP8ComputeLegalize(),
         tirx.transform.AnnotateEntryFunc(),

@@ -42,6 +42,10 @@ def keep_on_stack(func: PrimFunc) -> PrimFunc:
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, visit)))
 
 
+def is_on_stack(allocation: Any) -> bool:
+    return _NOT_FROM_THE_HEAP in allocation.annotations
+
+
 def split_into_vectors(func: PrimFunc) -> PrimFunc:
     """Gives each vector of a local buffer its own buffer, if only fixed vectors are accessed.
 

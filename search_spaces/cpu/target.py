@@ -11,6 +11,7 @@ from search_spaces.cpu.contraction import ContractionSpace
 from search_spaces.cpu.dot_products import dot_product_of
 from search_spaces.cpu.hardware import Cpu
 from search_spaces.cpu.narrow import NarrowSpace
+from search_spaces.cpu.scratch import Scratch
 from search_spaces.cpu.stack import split_into_vectors
 from search_spaces.cpu.stagewise import StagewiseSpace
 from search_spaces.cpu.winograd_space import WinogradSpace
@@ -61,5 +62,8 @@ class CpuTarget:
         return split_into_vectors(module["main"])
 
     def build(self, functions: Mapping[str, PrimFunc]) -> Any:
+        return self.build_with_scratch(functions)[0]
+
+    def build_with_scratch(self, functions: Mapping[str, PrimFunc]) -> tuple[Any, Scratch]:
         named = {name: func.with_attr("global_symbol", name) for name, func in functions.items()}
         return lowering.compile_module(tvm.IRModule(named), self.cpu)

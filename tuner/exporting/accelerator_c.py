@@ -1,49 +1,35 @@
 """The format `c`: a folder of C99 that runs a whole graph, with the simulator and a self-test."""
 
 import platform
-import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from search_spaces.accelerator.c_expressions import c_type
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.fields import why_not_c_name
 from search_spaces.accelerator.templating import driver_header, simulator_source
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
-from tuner.checking.error_bounds import Array, epsilon
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting.arena import round_up
-from tuner.exporting.call_plan import CallPlan, plan_calls, size_of
+from tuner.exporting.c_arrays import (
+    DEFAULT_NAME,
+    WARNINGS,
+    CArray,
+    c_arrays,
+    for_comment,
+    little_endian,
+    tolerance,
+)
+from tuner.exporting.call_plan import CallPlan, plan_calls
 from tuner.exporting.job import Job
 from tuner.exporting.library_check import graph_inputs, walk_steps
 from tuner.exporting.program_check import Built, check_tasks, function_name, functions_of
 from tuner.exporting.templating import render
-from tuner.graph.task_graph import Graph, Tensor
 from tuner.measure.accelerator.library import simulated
 from tuner.runtime.manifest import ALIGNMENT
 from tuner.system.compiler import CompileError, find_compiler, run_tool
 from tuner.system.output import GENERATED
-
-DEFAULT_NAME = "kernel"
-_WARNINGS = ("-std=c99", "-Wall", "-Wextra", "-pedantic")
-#: The self-test allows floats this many rounding steps of the largest result, for other orders.
-_FLOAT_STEPS = 1024
-
-
-@dataclass(frozen=True)
-class CArray:
-    """An array of the exported function. A `constant` goes to NAME_pack."""
-
-    name: str
-    type: str
-    shape: tuple[int, ...]
-    size: int
-    constant: bool = False
 
 
 def write(job: Job, folder: Path) -> None:
@@ -60,7 +46,7 @@ def write(job: Job, folder: Path) -> None:
         programs,
         lambda number, constants: Built(library, number, programs[number]).prepare(constants),
     )
-    inputs, outputs = _arguments(graph)
+    inputs, outputs = c_arrays(graph)
     kept, packed_bytes = _kept_constants(plan, inputs)
     values = {
         "name": name,
@@ -68,19 +54,19 @@ def write(job: Job, folder: Path) -> None:
         "outputs": outputs,
         "packs": bool(graph.bindable),
         "packed_bytes": packed_bytes,
-        "warnings": " ".join(_WARNINGS),
+        "warnings": " ".join(WARNINGS),
     }
     notes = [job.heading, *(" ".join(job.notes(number)) for number in range(len(programs)))]
     source = job.target.build(_called(programs, plan))
     files = {
-        f"{name}.h": render("export.h", **values, notes=list(map(_for_comment, notes))),
+        f"{name}.h": render("export.h", **values, notes=list(map(for_comment, notes))),
         f"{name}.c": render("export.c", **values, source=source, plan=plan, kept=kept),
         f"test_{name}.c": render(
             "test.c",
             **values,
-            given=[_little_endian(given[tensor]) for tensor in graph.inputs],
-            wanted=list(map(_little_endian, wanted)),
-            tolerances=list(map(_tolerance, wanted)),
+            given=[little_endian(given[tensor]) for tensor in graph.inputs],
+            wanted=list(map(little_endian, wanted)),
+            tolerances=list(map(tolerance, wanted)),
         ),
         "driver.h": driver_header(description),
         "sim.c": simulator_source(description),
@@ -93,7 +79,7 @@ def write(job: Job, folder: Path) -> None:
 def check(job: Job, folder: Path) -> None:
     """Builds and runs the self-test here. With another `--cc`, it must build there too."""
     sources = [str(path.absolute()) for path in sorted(folder.glob("*.c"))]
-    build = [*_WARNINGS, "-O2", "-DTUNER_SIMULATED", *sources, "-lm", "-o", "test"]
+    build = [*WARNINGS, "-O2", "-DTUNER_SIMULATED", *sources, "-lm", "-o", "test"]
     native = find_compiler(None, platform.machine())
     with tempfile.TemporaryDirectory(prefix="tuner-") as scratch:
         try:
@@ -114,23 +100,6 @@ def _checked_name(name: str, description: Description) -> str:
     return name
 
 
-def _arguments(graph: Graph) -> tuple[list[CArray], list[CArray]]:
-    taken = {"packed"}
-
-    def argument(tensor: Tensor) -> CArray:
-        # In lower case, so that it is no macro's name.
-        name = re.sub(r"[^a-z0-9]+", "_", tensor.name.lower()).strip("_")[:40]
-        if why_not_c_name(name) or name in ("class", "new", "this", "template", "operator"):
-            name = f"array_{name}_"
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        is_constant = tensor in graph.bindable
-        return CArray(name, c_type(tensor.dtype), tensor.shape, size_of(tensor), is_constant)
-
-    return [argument(each) for each in graph.inputs], [argument(each) for each in graph.outputs]
-
-
 def _kept_constants(plan: CallPlan, inputs: Sequence[CArray]) -> tuple[Mapping[int, int], int]:
     """Where NAME_pack copies each constant that a kernel reads as it is, and the size of all."""
     places = [place for call in plan.kernel_calls for place in call.operands]
@@ -148,19 +117,3 @@ def _called(programs: Sequence[Program], plan: CallPlan) -> dict[str, PrimFunc]:
     names = {function_name("kernel", call.task) for call in plan.kernel_calls}
     names |= {function_name("prepare", call.task) for call in plan.prepare_calls}
     return {name: func for name, func in functions_of(programs).items() if name in names}
-
-
-def _little_endian(array: Array) -> bytes:
-    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).tobytes()
-
-
-def _tolerance(wanted: Array) -> float | None:
-    if wanted.dtype.kind != "f":
-        return None
-    largest = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-    return largest * epsilon(str(wanted.dtype)) * _FLOAT_STEPS
-
-
-def _for_comment(text: str) -> str:
-    """Only characters that can neither end a comment nor begin a trigraph."""
-    return re.sub(r"[^A-Za-z0-9 .,:;=+>()\[\]_-]", " ", text)

@@ -15,7 +15,7 @@ from db.location import File, hide_passwords, parse_location
 from db.records import StoredTrial
 from search_spaces.target import Target
 from tuner.errors import InputError, ScheduleError
-from tuner.exporting.formats import FORMATS, format_name
+from tuner.exporting.formats import FORMATS, format_name, format_named
 from tuner.exporting.isolation import run_isolated
 from tuner.exporting.job import Job
 from tuner.exporting.program_check import why_not_run
@@ -146,7 +146,7 @@ def export(
 
     job = Job(loaded, hardware, trials, name, compiler, space_file)
     with filling(path) if kind.is_folder else replacing(path, kind.suffix) as draft:
-        write, check = kind.stages
+        write, check = format_named(format, for_accelerator=hardware.cpu is None).stages
         run_isolated("building the export", write, job, draft)
         run_isolated("the export's check", check, job, draft)
         verdict = compare_export(job, draft)
@@ -190,8 +190,6 @@ def _check_options(name: str | None, threads: int | None) -> None:
 
 def _architecture(target: Target, format: str) -> str | None:
     """None for an accelerator, whose host may be any processor."""
-    if target.accelerator is None and format == "c":
-        raise InputError("--format c is for accelerators; give one with --target, or --format so")
     if target.cpu is None and format != "c":
         raise InputError(f"--format {format} is for CPU targets; give --format c")
     return target.architecture

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,12 @@ FORMATS = {
     "tvmscript": ExportFormat("tuner.exporting.tvmscript", ".py"),
     "metaschedule": ExportFormat("tuner.exporting.metaschedule_database", "", is_folder=True),
 }
+#: `--format c` for a CPU is a library. For an accelerator it is source.
+_C_FOR_CPUS = replace(FORMATS["c"], module="tuner.exporting.c_library")
+
+
+def format_named(name: str, *, for_accelerator: bool) -> ExportFormat:
+    return _C_FOR_CPUS if name == "c" and not for_accelerator else FORMATS[name]
 
 
 def format_name(given: str | None, output: Path, *, for_accelerator: bool = False) -> str:

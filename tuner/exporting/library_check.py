@@ -5,6 +5,8 @@ walked step by step, each kernel being compared with the reference on the values
 it. The library's single call must then give those very bits.
 """
 
+import ctypes
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,27 +28,31 @@ from tuner.exporting.program_check import (
     why_not_run,
 )
 from tuner.graph.task_graph import Graph, Tensor
-from tuner.runtime.library import load
-from tuner.runtime.manifest import read_manifest
-from tuner.runtime.native import map_library
-from tuner.runtime.threads import with_threads
+from tuner.runtime.binding import library_of
+from tuner.runtime.manifest import CallStatus, manifest_of_file
+from tuner.system.faults import Fault
+from tuner.system.loader import LoadError, SharedObject
 
 
-def check_library(job: Job, path: Path) -> None:
-    content = path.read_bytes()
-    try:
-        read_manifest(content, path)
-        if why_not_run(job.target):
-            return
-        library = load(path)
-    except InputError as error:
-        raise ScheduleError(str(error).replace(str(path), "the library")) from None
+def check_library(job: Job, path: Path) -> tuple[dict[Tensor, Array], list[Array]] | None:
+    """Returns the inputs of the whole call and its results, unless this machine cannot run it."""
+    with path.open("rb") as file:
+        try:
+            manifest = manifest_of_file(file, path)
+            if why_not_run(job.target):
+                return None
+            code = SharedObject(file)
+        except InputError as error:
+            raise ScheduleError(str(error).replace(str(path), "the library")) from None
+        except LoadError as reason:
+            raise ScheduleError(f"the library does not load ({reason})") from None
     graph, programs = job.workload.graph, job.programs()
-    module = map_library(content, path).tvm_module()
-    kernels = {name: with_threads(module[name], library.threads) for name in functions_of(programs)}
+    step = code.symbols[f"{manifest.symbol}_step"]
+    kernels = {name: functools.partial(_run_step, step, name) for name in functions_of(programs)}
     check_tasks(job, kernels, programs)
     inputs = graph_inputs(graph)
     wanted = walk_steps(job, kernels, programs, inputs)
+    library = library_of(manifest, code.symbols)
     results = library(*(_misaligned(inputs[tensor]) for tensor in graph.inputs))
     results = results if isinstance(results, tuple) else (results,)
     for tensor, got, right in zip(graph.outputs, results, wanted, strict=True):
@@ -55,6 +61,13 @@ def check_library(job: Job, path: Path) -> None:
                 f"one call of the library gives another {tensor.name!r} than its steps one by one, "
                 "as when a function reads its output before writing it"
             )
+    return inputs, wanted
+
+
+def _run_step(step: Any, function: str, *tensors: Any) -> None:
+    operands = (ctypes.c_void_p * len(tensors))(*(tensor.data_ptr() for tensor in tensors))
+    if status := step(function.encode(), operands):
+        raise Fault("run_error", CallStatus(status).text)
 
 
 def walk_steps(

@@ -1,63 +1,68 @@
-"""The format `so`: one library that runs a whole graph in one call."""
+"""The format `so`: one library that runs a whole graph in one call, and needs only libc."""
 
+import contextlib
+import ctypes.util
 import functools
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import tvm
 from numpy.typing import NDArray
 
-from search_spaces import ir
-from search_spaces.cpu.hardware import host_cpu
+from search_spaces.cpu.hardware import cpu_of, host_cpu
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
 from search_spaces.target import Target
-from tuner.errors import InputError
 from tuner.exporting.alignment import accept_unaligned
-from tuner.exporting.call_plan import CallPlan, TaskCall, plan_calls, size_of
+from tuner.exporting.c_arrays import DEFAULT_NAME, why_not_name
+from tuner.exporting.call_plan import CallPlan, plan_calls
 from tuner.exporting.job import Job
 from tuner.exporting.library_check import check_library
+from tuner.exporting.library_sources import LibrarySources
+from tuner.exporting.linking import LibraryLinker
 from tuner.exporting.objects import write_objects
 from tuner.exporting.program_check import Built, function_name, functions_of, why_not_run
-from tuner.exporting.templating import render
-from tuner.graph.task_graph import Graph, Tensor
-from tuner.runtime.manifest import ALIGNMENT, ArraySpec, Manifest
-from tuner.system.compiler import CompileError, run_tool
-
-DEFAULT_SYMBOL = "kernel"
 
 
 def write(job: Job, path: Path) -> None:
-    target, graph, programs = job.target, job.workload.graph, job.programs()
-    assert target.cpu is not None
-    plan = plan_calls(graph, job.task_numbers, programs, _Packer(programs, target))
-    functions = _functions(programs, plan, graph)
-    manifest = Manifest(
-        symbol=job.name or DEFAULT_SYMBOL,
-        inputs=_specs(graph.inputs),
-        outputs=_specs(graph.outputs),
-        bindable=tuple(graph.inputs.index(tensor) for tensor in graph.bindable),
-        prepare_reads=tuple(_input_alignments("prepare", plan.prepare_calls, functions)),
-        state_bytes=plan.state_bytes,
-        target=target.key,
-        architecture=target.cpu.architecture,
-        cpu_flags=target.cpu.required_flags,
-        threads=target.threads,
-    )
-    with tempfile.TemporaryDirectory(dir=path.parent) as name:
-        folder = Path(name)
-        (folder / "entry.c").write_text(_entry_source(graph, plan, functions, manifest))
-        (folder / "manifest.bin").write_bytes(manifest.to_bytes())
-        (folder / "weights.bin").write_bytes(plan.weights)
-        _link(job.compiler, write_objects(target, functions, folder), folder)
-        (folder / "library.so").replace(path)
+    name = job.name or DEFAULT_NAME
+    # No header declares it, so a name that C cannot take need not be refused.
+    with compiled(
+        job, f"model_{name[:50]}_" if why_not_symbol(name) else name, path.parent
+    ) as linker:
+        linker.link_shared(path)
 
 
 def check(job: Job, path: Path) -> None:
     check_library(job, path)
+
+
+@contextlib.contextmanager
+def compiled(job: Job, name: str, parent: Path) -> Iterator[LibraryLinker]:
+    """Compiles the library in a temporary folder of `parent`, whose disk is to hold it."""
+    target, programs = CpuTarget(cpu_of(job.target), job.target.threads), job.programs()
+    plan = plan_calls(job.workload.graph, job.task_numbers, programs, _Packer(programs, target))
+    functions = _functions(programs, plan)
+    with tempfile.TemporaryDirectory(dir=parent) as temporary:
+        folder = Path(temporary)
+        objects, scratch = write_objects(target, functions, folder)
+        for file, content in LibrarySources(job, name, plan, functions, scratch).files().items():
+            (folder / file).write_bytes(content)
+        (folder / "weights.bin").write_bytes(plan.weights)
+        del plan  # the assembler and the linker each hold the weights too
+        linker = LibraryLinker(job.compiler, folder, name, objects)
+        linker.compile()
+        (folder / "weights.bin").unlink()
+        yield linker
+
+
+def why_not_symbol(name: str) -> str | None:
+    """Why a library's main function cannot have this name, or None if it can."""
+    if hasattr(ctypes.CDLL(ctypes.util.find_library("m")), name):  # libm leads on to libc
+        return "is a function of the C library; choose another"
+    return why_not_name(name) or why_not_name(f"{name}_")
 
 
 class _Packer:
@@ -81,73 +86,15 @@ class _Packer:
         )
 
 
-def _functions(programs: Sequence[Program], plan: CallPlan, graph: Graph) -> dict[str, PrimFunc]:
-    variable = {i for i, tensor in enumerate(graph.inputs) if tensor not in graph.bindable}
-    functions = functions_of(programs)
-    for number, program in enumerate(programs):
-        from_caller = {
-            position
-            for call in plan.kernel_calls
-            if call.task == number
-            for position, place in enumerate(call.operands)
-            if place.region == "input" and place.index in variable
-        }
-        functions[function_name("kernel", number)] = accept_unaligned(program.kernel, from_caller)
-    return functions
-
-
-def _input_alignments(
-    part: str, calls: Sequence[TaskCall], functions: Mapping[str, PrimFunc]
-) -> dict[int, int]:
-    """For each input that these calls read, the alignment that the strictest of them assumes."""
-    needed: dict[int, int] = {}
-    for call in calls:
-        params = functions[function_name(part, call.task)].params
-        for place, param in zip(call.operands, params, strict=True):
-            if place.region == "input":
-                alignment = min(int(param.ty.data_alignment), ALIGNMENT)
-                needed[place.index] = max(needed.get(place.index, 1), alignment)
-    return needed
-
-
-def _entry_source(
-    graph: Graph, plan: CallPlan, functions: Mapping[str, PrimFunc], manifest: Manifest
-) -> str:
-    return render(
-        "entry.c",
-        symbol=manifest.symbol,
-        threads=manifest.threads,
-        alignment=ALIGNMENT,
-        inputs=[size_of(tensor) for tensor in graph.inputs],
-        outputs=len(graph.outputs),
-        plan=plan,
-        functions={
-            name: [(ir.shape_of(param), tvm.DataType(ir.dtype_of(param))) for param in func.params]
-            for name, func in functions.items()
-        },
-        most_operands=max(len(func.params) for func in functions.values()),
-        prepare_alignments=_input_alignments("prepare", plan.prepare_calls, functions),
-        kernel_alignments=_input_alignments("kernel", plan.kernel_calls, functions),
-    )
-
-
-def _link(compiler: Sequence[str], objects: Sequence[str], folder: Path) -> None:
-    # -Bsymbolic: every library has a kernel0, and each must call its own.
-    options = ["-O2", "-fPIC", "-shared", "-Wl,-Bsymbolic", "-o", "library.so"]
-    try:
-        run_tool([*compiler, *options, "entry.c", *objects, "-lm"], folder)
-    except CompileError as reason:
-        raise InputError(
-            f"{compiler[0]} could not link the library ({reason}); name another compiler with --cc"
-        ) from None
-
-
-def _specs(tensors: Sequence[Tensor]) -> tuple[ArraySpec, ...]:
-    """A function may give two parameters one name, and a caller must be able to tell them apart."""
-    specs: dict[str, ArraySpec] = {}
-    for tensor in tensors:
-        name = tensor.name
-        while name in specs:
-            name += "_"
-        specs[name] = ArraySpec(name, tuple(map(int, tensor.shape)), tensor.dtype)
-    return tuple(specs.values())
+def _functions(programs: Sequence[Program], plan: CallPlan) -> dict[str, PrimFunc]:
+    """Each function, ready for the caller's arrays wherever a call gives it one."""
+    from_caller: dict[str, set[int]] = {}
+    for part, calls in (("prepare", plan.prepare_calls), ("kernel", plan.kernel_calls)):
+        for call in calls:
+            from_caller.setdefault(function_name(part, call.task), set()).update(
+                i for i, place in enumerate(call.operands) if place.region in ("input", "output")
+            )
+    return {
+        name: accept_unaligned(func, from_caller.get(name, ()))
+        for name, func in functions_of(programs).items()
+    }

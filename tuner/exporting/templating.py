@@ -12,4 +12,9 @@ def _string_rows(data: bytes, row_bytes: int) -> str:
     return ",\n".join(f'"{"".join(map(_ESCAPES.__getitem__, row))}"' for row in rows)
 
 
-render = Templates("tuner.exporting", literal=repr, string_rows=_string_rows).render
+def _extent(value: int) -> str:
+    """A count of elements or bytes as a C expression."""
+    return str(int(value))
+
+
+render = Templates("tuner.exporting", literal=repr, extent=_extent, string_rows=_string_rows).render

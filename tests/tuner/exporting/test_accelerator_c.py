@@ -85,7 +85,6 @@ def test_a_file_of_the_users_is_not_replaced(tuned, tmp_path):
     ("options", "message"),
     [
         ({"format": "so"}, "is for CPU targets; give --format c"),
-        ({"format": "c", "target": "host"}, "is for accelerators"),
         ({"name": "sim"}, "a name that C or the generated code uses"),
         ({"name": "gemmini_gemm"}, "taken by the driver"),
     ],

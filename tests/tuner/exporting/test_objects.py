@@ -21,7 +21,7 @@ def compiled(folder, **changes):
 
 
 def test_each_function_is_in_one_of_the_cores_files(tmp_path):
-    objects = [(tmp_path / name).read_bytes() for name in compiled(tmp_path)]
+    objects = [(tmp_path / name).read_bytes() for name in compiled(tmp_path)[0]]
     assert len(objects) == min(available_cores(), 2)
     for number in range(4):
         assert sum(f"__tvm_ffi_kernel{number}".encode() in each for each in objects) == 1

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,29 +14,42 @@ from tuner.exporting import shared_library
 from tuner.exporting.job import Job
 from tuner.runtime.library import load
 from tuner.schedules.targets import open_target
+from tuner.system import loader
 from tuner.system.compiler import find_compiler
+from tuner.system.machine import available_cores
 from tuner.workloads.loading import load_workload
 
 RANDOM = np.random.default_rng(2)
 A, B, BIAS = (RANDOM.standard_normal(shape, "f") for shape in [(8, 16), (16, 64), 64])
 WANTED = A @ B + BIAS
 
-COUNT_THREADS = """
-import os, sys, numpy as np, psutil
-from tuner.runtime.library import load
+USE_THREADS = """
+import gc, os, sys, threading, time, numpy as np, psutil
+from tuner import load
 one, three = load(sys.argv[1]), load(sys.argv[2])
-assert not {"optuna", "search_spaces", "sqlalchemy", "tvm"} & set(sys.modules)
-if sys.argv[3] == "small pool":
-    import tvm_ffi
-    assert tvm_ffi.get_global_func("runtime.NumThreads")() == 1
-arrays = [np.ones(spec.shape, "f") for spec in one.inputs]
-affinity, before = os.sched_getaffinity(0), psutil.Process().num_threads()
-assert (one(*arrays) == 17).all() and psutil.Process().num_threads() == before
-assert (three(*arrays) == 17).all() and psutil.Process().num_threads() >= before + 2
-assert all(os.sched_getaffinity(t.id) == affinity for t in psutil.Process().threads())
+assert not {"optuna", "search_spaces", "sqlalchemy", "tvm", "tvm_ffi"} & set(sys.modules)
+process, arrays = psutil.Process(), [np.ones(spec.shape, "f") for spec in one.inputs]
+before, workers = process.num_threads(), int(sys.argv[3]) - 1
+assert (one(*arrays) == 17).all() and process.num_threads() == before
+assert (three(*arrays) == 17).all() and process.num_threads() == before + workers
 if os.fork() == 0:
-    os._exit(int((three(*arrays) != 17).any()))
+    sys.exit(int((three(*arrays) != 17).any()))
 assert os.wait()[1] == 0
+for _ in range(20):
+    (caller := threading.Thread(target=three, args=arrays)).start()
+    caller.join()
+
+def comes_true(condition):
+    return any(condition() or time.sleep(0.01) for _ in range(3000))
+
+def others_sleep():
+    others = [psutil.Process(t.id) for t in process.threads() if t.id != process.pid]
+    return all(each.status() == "sleeping" for each in others)
+
+assert comes_true(lambda: process.num_threads() == before + workers) and comes_true(others_sleep)
+del three, caller
+gc.collect()
+assert comes_true(lambda: process.num_threads() == before)
 """
 
 
@@ -164,14 +178,29 @@ def test_calls_from_several_threads_do_not_mix(matmul):
     np.testing.assert_array_equal(results, [bound(A * scale) for scale in scales])
 
 
-@pytest.mark.parametrize("before", ["nothing", "small pool"])
-def test_each_library_has_its_own_thread_count(paths, before, monkeypatch):
-    monkeypatch.setenv("TVM_NUM_THREADS", "1")
-    monkeypatch.setenv("TVM_BIND_THREADS", "0" if before == "small pool" else "1")
-    monkeypatch.setenv("TVM_THREAD_POOL_SPIN_COUNT", "0")
-    command = [sys.executable, "-c", COUNT_THREADS, paths[1], paths[3], before]
+def test_threads_are_few_and_asleep_and_survive_forks_and_unloading(paths):
+    command = [
+        sys.executable,
+        "-c",
+        USE_THREADS,
+        paths[1],
+        paths[3],
+        str(min(available_cores(), 3)),
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_large_file_is_mapped_and_may_be_replaced(paths, tmp_path, monkeypatch):
+    monkeypatch.setattr(loader, "MAPPED_FROM_BYTES", 0)
+    path, new = tmp_path / "large.so", tmp_path / "new.so"
+    path.write_bytes(paths[1].read_bytes())
+    old = load(path)
+    assert str(path) in Path("/proc/self/maps").read_text()
+    new.write_bytes(paths["add"].read_bytes())
+    new.replace(path)
+    np.testing.assert_array_equal(load(path)(B, B), B + B)
+    assert_right(old(A, B, BIAS))
 
 
 def test_file_written_again_loads_as_the_new_one(paths, tmp_path):
@@ -191,7 +220,7 @@ def test_file_written_again_loads_as_the_new_one(paths, tmp_path):
         (lambda content: content[: len(content) // 2], "cut short"),
         (lambda content: content[:-1], "cut short"),
         (lambda content: content.replace(b"tuner manifest", b"other contents"), "not an exported"),
-        (lambda content: content.replace(b'"format": 1', b'"format": 2'), "format 2.*upgrade"),
+        (lambda content: content.replace(b'"format": 2', b'"format": 3'), "format 3.*upgrade"),
         (lambda content: content.replace(b'"inputs"', b'"inpuXs"'), "damaged"),
         (lambda content: content.replace(b'"cpu_flags": [', b'"cpu_flags":["x",'), "lacks x"),
         (lambda content: content.replace(b'"architecture": "', b'"architecture":"z'), "not z"),

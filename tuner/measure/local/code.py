@@ -16,6 +16,7 @@ from search_spaces.ir import PrimFunc
 from search_spaces.target import Target
 from tuner.measure.device import Compiler
 from tuner.measure.object_code import link, object_code
+from tuner.measure.thread_pool import adopt_pool
 from tuner.system.compiler import CompileError
 from tuner.system.exceptions import as_fault
 from tuner.system.faults import Fault
@@ -43,6 +44,8 @@ def compile_to_llvm(target: Target, name: str, func: PrimFunc) -> bytes:
 def load_code(code: bytes, name: str) -> Any:
     """The module, with its function `name` ready to be called."""
     try:
+        if code.startswith(_ELF):
+            adopt_pool(_LINKER)
         module = SharedObject(code).tvm_module() if code.startswith(_ELF) else _load_llvm(code)
         module[name]  # of LLVM IR, the first look-up makes the machine code
     except Exception as error:

@@ -2,8 +2,9 @@
 
    It holds the arrays, and runs kernels on a thread of its own. The session's thread stays free to
    answer, so a kernel that crashes or hangs is reported as that, and is never confused with a lost
-   connection. The session then ends in order, which a stock server needs to go on serving. */
-#define _GNU_SOURCE
+   connection. The session then ends in order, which a stock server needs to go on serving.
+
+   It follows pool.c and adopt_pool.c. */
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -219,13 +220,18 @@ static void on_exiting(void *session) {
   if (is_running && !has_died && pthread_self() != *(pthread_t *)session) park(EXITED);
 }
 
-/* (name, value, name, value...) sets the environment from which TVM sizes a new thread's pool. */
+/* (name, value, name, value...) sets the environment, which has the number of threads. */
 FUNCTION(begin) {
   static pthread_t session, runner;
   const int fatal[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT, SIGTRAP, SIGSYS};
   const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_ONSTACK};
   pthread_attr_t attributes;
   for (int i = 0; i < count; i += 2) setenv(in[i].pointer, in[i + 1].pointer, 1);
+  int threads = 0; /* read by hand, since an older C library lacks a newer one's atoi */
+  for (const char *digit = getenv("TVM_NUM_THREADS"); digit && *digit; digit++) {
+    threads = 10 * threads + *digit - '0';
+  }
+  if (tuner_adopt_pool(threads)) return -1;
   for (size_t i = 0; i < sizeof fatal / sizeof *fatal; i++) sigaction(fatal[i], &action, NULL);
   session = pthread_self();
   __cxa_atexit(on_exiting, &session, NULL);

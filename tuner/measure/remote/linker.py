@@ -9,6 +9,7 @@ from search_spaces.ir import PrimFunc
 from search_spaces.target import Target
 from tuner.errors import InputError
 from tuner.measure.object_code import link, object_code
+from tuner.measure.thread_pool import POOL_OPTIONS, pool_source
 from tuner.system.compiler import CompileError
 
 _ELF_OBJECT = b"\1\0"
@@ -31,8 +32,8 @@ class Linker:
 
     @functools.cache  # noqa: B019
     def harness(self) -> bytes:
-        source = Path(__file__).with_name("harness.c").read_bytes()
-        return self._build("harness.c", source, "-O1", "-fPIC", "-std=gnu11")
+        source = pool_source().encode() + Path(__file__).with_name("harness.c").read_bytes()
+        return self._build("harness.c", source, *POOL_OPTIONS)
 
     def _build(self, name: str, content: bytes, *options: str) -> bytes:
         try:

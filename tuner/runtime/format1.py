@@ -1,4 +1,4 @@
-"""Maps an exported library into the process, on top of TVM's runtime."""
+"""Loads a library of format 1, which runs on TVM's runtime."""
 
 import ctypes
 import functools
@@ -10,26 +10,29 @@ from pathlib import Path
 
 import tvm_ffi
 
-from tuner.errors import InputError
-from tuner.system.loader import LoadError, SharedObject
+from tuner.runtime.binding import Library
+from tuner.runtime.manifest import Manifest
+from tuner.runtime.tvm_threads import with_threads
+from tuner.system.loader import SharedObject
 
-# Callers hold bare pointers to its functions, so each content is mapped once, and for good.
+# TVM's threads may outlive a call, so each content is mapped once, and for good.
 _mapped: dict[bytes, SharedObject] = {}
 _mapping = threading.Lock()
 
 
-def map_library(content: bytes, path: Path) -> SharedObject:
+def load_on_tvm(content: bytes, manifest: Manifest) -> Library:
     digest = hashlib.sha256(content).digest()
     with _mapping:
         if digest not in _mapped:
             _load_tvm_runtime()
-            try:
-                library = SharedObject(content)
-            except LoadError as reason:
-                raise InputError(f"{path} does not load ({reason}); export it again") from None
+            library = SharedObject(content)
             library.tvm_module()  # TVM fills in the library's pointers to its runtime
             _mapped[digest] = library
-        return _mapped[digest]
+    prepare, run = (
+        with_threads(_mapped[digest].symbols[f"{manifest.symbol}_{part}"], manifest.threads)
+        for part in ("prepare", "run")
+    )
+    return Library(manifest, prepare, run, {})
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Makes sure that TVM's thread pool has as many workers as a library asks for.
+"""Makes sure that TVM's thread pool has as many workers as a library of format 1 asks for.
 
 Each calling thread has a pool of its own, whose size is fixed at first use: by default, half the
 CPUs. We make it as large as the process may use, and each library launches only its own count.
