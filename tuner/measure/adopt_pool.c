@@ -4,8 +4,10 @@
 int TVMFFIEnvModRegisterContextSymbol(const char *name, void *symbol);
 
 static TunerTeam tuner_team;
+static int tuner_threads;
 
 static int tuner_launch(TunerLambda *lambda, void *closure, int shares) {
+  if (!tuner_team.size) tuner_team = tuner_hire(tuner_threads);
   TunerLoop loop = {lambda, closure, {NULL, tuner_team.size}, 0};
   (void)shares;
   tuner_parallel_for(tuner_team, tuner_run_share, &loop);
@@ -13,6 +15,6 @@ static int tuner_launch(TunerLambda *lambda, void *closure, int shares) {
 }
 
 int tuner_adopt_pool(int threads) {
-  tuner_team = tuner_hire(threads);
+  tuner_threads = threads;
   return TVMFFIEnvModRegisterContextSymbol("__TVMBackendParallelLaunch", (void *)tuner_launch);
 }

@@ -178,7 +178,8 @@ def test_calls_from_several_threads_do_not_mix(matmul):
     np.testing.assert_array_equal(results, [bound(A * scale) for scale in scales])
 
 
-def test_threads_are_few_and_asleep_and_survive_forks_and_unloading(paths):
+def test_threads_are_few_and_asleep_and_survive_forks_and_unloading(paths, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # its threads end at a fork
     command = [
         sys.executable,
         "-c",

@@ -22,6 +22,7 @@ from tuner.schedules.outcomes import Point
 from tuner.schedules.spaces import BASELINE
 from tuner.schedules.targets import open_target
 from tuner.system.limits import Limits
+from tuner.system.machine import available_cores
 
 WRONG = ["drop a term", "skip a column", "overrun", "change an input"]
 
@@ -86,7 +87,7 @@ def test_the_thread_count_is_applied_on_the_device(minimal, connect, statuses, t
     (session,) = psutil.Process(minimal.process.pid).children()
     before = session.num_threads()
     assert statuses(measurer, tiled(8, parallel=True)) == ["ok"]
-    assert session.num_threads() - before == threads - 1
+    assert session.num_threads() - before == min(threads, available_cores()) - 1
 
 
 def test_inputs_are_uploaded_once(ours, network_to, connect, statuses, tiled):
