@@ -5,21 +5,19 @@ import inspect
 import keyword
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-import numpy as np
-
+from search_spaces.cpu.hardware import host_cpu
+from search_spaces.cpu.target import CpuTarget
 from tuner.checking.error_bounds import Array
-from tuner.checking.reference import expect
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting.c_arrays import DEFAULT_NAME, WARNINGS, little_endian, tolerance
-from tuner.exporting.call_plan import data_of
 from tuner.exporting.job import Job
-from tuner.exporting.library_check import check_library, graph_inputs
+from tuner.exporting.library_check import check_library, graph_inputs, walk_steps
 from tuner.exporting.library_sources import interface_values
-from tuner.exporting.program_check import why_not_run
+from tuner.exporting.program_check import functions_of, why_not_run
 from tuner.exporting.shared_library import compiled, why_not_symbol
 from tuner.exporting.templating import render
 from tuner.graph.task_graph import Graph, Tensor
@@ -27,8 +25,8 @@ from tuner.runtime import binding, manifest
 from tuner.system.compiler import CompileError, run_tool
 from tuner.system.output import GENERATED
 
-#: How much further a result may be from the reference's than from the same kernels' on this CPU.
-_REFERENCE_SLACK = 8
+#: How much further a result may be from that of other kernels, which sum in another order.
+_OTHER_KERNELS = 8
 
 
 def write(job: Job, folder: Path) -> None:
@@ -50,7 +48,7 @@ def check(job: Job, folder: Path) -> None:
     name, graph = job.name or DEFAULT_NAME, job.workload.graph
     checked = check_library(job, folder / f"lib{name}.so")
     given = checked[0] if checked else graph_inputs(graph)
-    wanted = checked[1] if checked else _reference_results(graph, given)
+    wanted = checked[1] if checked else _results_here(job, given)
     arrays = [*(given[tensor] for tensor in graph.inputs), *wanted]
     with (folder / f"test_{name}.bin").open("wb") as file:
         file.write(f"{GENERATED}.\n".encode())
@@ -58,7 +56,6 @@ def check(job: Job, folder: Path) -> None:
     test = render(
         "library_test.c",
         **interface_values(job, name),
-        origin="were checked at export" if checked else "NumPy computed",
         test_sizes=[],
         test_bytes=[array.nbytes for array in arrays],
         tolerances=list(map(tolerance, wanted)) if checked else _loose_tolerances(graph, wanted),
@@ -95,26 +92,17 @@ def _without_our_imports(module: ModuleType) -> str:
     return "\n".join(lines).strip() + "\n"
 
 
-def _reference_results(graph: Graph, inputs: Mapping[Tensor, Array]) -> list[Array]:
-    """The graph's outputs by each task's reference, for a CPU whose kernels cannot run here."""
-    values = dict(inputs)
-
-    def value_of(tensor: Tensor) -> Array:
-        if tensor.storage.data is not None:
-            return data_of(tensor)
-        return values[tensor.storage].reshape(tensor.shape)
-
-    for step in graph.steps:
-        expected = expect(step.task, {i: value_of(step.tensors[i]) for i in step.task.inputs})
-        for i, result in expected.estimates(1.0).items():
-            values[step.tensors[i].storage] = np.asarray(result.value).astype(step.tensors[i].dtype)
-    return [value_of(tensor) for tensor in graph.outputs]
+def _results_here(job: Job, inputs: dict[Tensor, Array]) -> list[Array]:
+    """The checked outputs of kernels for this CPU, which stand in for those that cannot run."""
+    here = Job(job.workload, CpuTarget(host_cpu(), 1), (None,) * len(job.trials))
+    programs = here.programs()
+    return walk_steps(here, here.target.build(functions_of(programs)), programs, inputs)
 
 
 def _loose_tolerances(graph: Graph, wanted: Sequence[Array]) -> list[float | None]:
     """An integer that was rounded from a float may be one step away."""
     has_floats = any("float" in tensor.dtype for step in graph.steps for tensor in step.tensors)
     return [
-        (1.0 if has_floats else None) if near is None else near * _REFERENCE_SLACK
+        (1.0 if has_floats else None) if near is None else near * _OTHER_KERNELS
         for near in map(tolerance, wanted)
     ]

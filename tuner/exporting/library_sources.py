@@ -19,7 +19,7 @@ from tuner.exporting.job import Job
 from tuner.exporting.program_check import function_name
 from tuner.exporting.templating import render
 from tuner.graph.task_graph import Graph, Tensor
-from tuner.runtime.manifest import ALIGNMENT, ArraySpec, CallStatus, Manifest, SizeRange
+from tuner.runtime.manifest import ALIGNMENT, ArraySpec, CallStatus, Manifest, SizeSpec
 from tuner.runtime.sources import runtime_source
 from tuner.system.output import GENERATED
 
@@ -44,7 +44,7 @@ class CallMemory:
 
 def interface_values(job: Job, name: str) -> dict[str, Any]:
     """What every template of the library knows: its name, its sizes and its arrays."""
-    sizes: tuple[SizeRange, ...] = ()
+    sizes: tuple[SizeSpec, ...] = ()
     inputs, outputs = c_arrays(job.workload.graph, ["context", *(size.name for size in sizes)])
     return {
         "name": name,

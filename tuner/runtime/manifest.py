@@ -42,7 +42,7 @@ class CallStatus(IntEnum):
 
 
 @dataclass(frozen=True)
-class SizeRange:
+class SizeSpec:
     """A size that each call gives, with its least and its greatest value."""
 
     name: str
@@ -77,7 +77,7 @@ class Manifest:
     architecture: str
     cpu_flags: tuple[str, ...]
     threads: int
-    sizes: tuple[SizeRange, ...] = ()
+    sizes: tuple[SizeSpec, ...] = ()
     format: int = FORMAT
 
     def to_bytes(self) -> bytes:
@@ -109,7 +109,7 @@ def read_manifest(content: bytes | mmap.mmap, path: Path) -> Manifest:
             )
         for key in ("inputs", "outputs"):
             fields[key] = [ArraySpec(a["name"], tuple(a["shape"]), a["dtype"]) for a in fields[key]]
-        fields["sizes"] = [SizeRange(**size) for size in fields.get("sizes", ())]
+        fields["sizes"] = [SizeSpec(**size) for size in fields.get("sizes", ())]
         fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
         return Manifest(**fields)
     except (ValueError, KeyError, TypeError):
