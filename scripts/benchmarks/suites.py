@@ -54,3 +54,19 @@ COMPARED = {
         "conv 1x1, 256 to 64, 56x56",
     )
 }
+
+# For the search. No estimate was fitted to these, and each has a neighbour of its own kind.
+UNSEEN = {
+    "conv 3x3, 96 to 96, 30x40": "conv2d:c=96,h=30,w=40,k=96,r=3,pad=1,bias=1,relu=1",
+    "conv 3x3, 192 to 192, 15x20": "conv2d:c=192,h=15,w=20,k=192,r=3,pad=1,bias=1,relu=1",
+    "conv 1x1, 192 to 48, 40x40": _conv(192, 40, 48, 1),
+    "conv 1x1, 384 to 96, 20x20": _conv(384, 20, 96, 1),
+    "conv 3x3 stride 2, 48 to 96, 40x40": _conv(48, 40, 96, 3, ",stride=2"),
+    "conv 3x3 stride 2, 96 to 192, 20x20": _conv(96, 20, 192, 3, ",stride=2"),
+    "depthwise 5x5, 120, 28x28": _conv(120, 28, 120, 5, ",groups=120"),
+    "depthwise 5x5, 240, 14x14": _conv(240, 14, 240, 5, ",groups=240"),
+    "matmul 197x384x384": "matmul:m=197,n=384,k=384,bias=1",
+    "matmul 50x640x1280": "matmul:m=50,n=640,k=1280,bias=1",
+    "attention 6 of 197x197x64": "matmul:batch=6,m=197,n=197,k=64,const_b=0",
+    "attention 8 of 100x100x32": "matmul:batch=8,m=100,n=100,k=32,const_b=0",
+}
