@@ -33,17 +33,30 @@ def lint(
 
     prewarm()
     from tuner.lint import linter
+    from tuner.lint.findings import SCHEDULED
+    from tuner.lint.recording import NoSchedule
 
     source = linter.ScheduleFile.parse(file)
     if output is not None:
         linter.check_destination(source, output)
-    findings = linter.lint(source)
+    try:
+        findings = linter.lint(source)
+    except NoSchedule:
+        if output is None:
+            raise
+        linter.convert(source, output)
+        _say(f"Wrote {output} in today's spelling. It has no apply_trace to repair or check.")
+        return
     for finding in findings:
         _say(f"{source.path}:{finding.line}: {finding.rule}: {finding.message}")
         for detail in finding.details:
             _say(f"    {detail}")
-    _say(f"{counted(len(findings), 'fault')} in {source.path}.")
-    if findings if output is None else _fix(source, findings, output):
+    faults = [finding for finding in findings if finding.rule != SCHEDULED]
+    _say(f"{counted(len(faults), 'fault')} in {source.path}.")
+    if output is not None and faults != findings:
+        _say("Nothing was written, since a repair needs the module before scheduling.")
+        raise typer.Exit(1)
+    if faults if output is None else _fix(source, findings, output):
         raise typer.Exit(1)
 
 

@@ -1,7 +1,7 @@
 """What the linter says: each fault in the user's own terms, with lines and loop nests."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -17,6 +17,9 @@ from search_spaces.order.replay import BlockNest, TraceStep, extent_of, replay
 from tuner.lint.recording import Recording
 
 LOST_WORK, FAILS = "lost-work", "fails"
+#: Not a fault, but a note that the trace could only be read, and not replayed.
+SCHEDULED = "already-scheduled"
+PLACE_FIRST = "Place the block first, then get its loops again and shape those."
 _KINDS = {
     tirx.ForKind.PARALLEL: "parallel",
     tirx.ForKind.VECTORIZED: "vectorized",
@@ -55,6 +58,12 @@ def method_of(step: TraceStep) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", step.kind).lower()
 
 
+def listed(steps: Sequence[tuple[int, str]]) -> str:
+    """From lines and methods, such as `the split on line 3 and the reorder on line 4`."""
+    *most, last = (f"the {method} on line {line}" for line, method in steps)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
 def _show_loops(nest: BlockNest) -> Iterator[str]:
     for loop in nest.loops:
         marks = [_KINDS[loop.kind]] if loop.kind in _KINDS else []
@@ -66,17 +75,15 @@ def _show_loops(nest: BlockNest) -> Iterator[str]:
 def _lost_work(found: LostWork, lines: tuple[int, ...], source: list[str]) -> Finding:
     move, block = found.move, found.block
     lost = list(dict.fromkeys((lines[step.position], method_of(step)) for step in found.lost))
-    *most, last = (f"the {method} on line {line}" for line, method in lost)
     return Finding(
         lines[move.position],
         LOST_WORK,
-        f"{method_of(move)} rebuilds the loops of {block[1]} and throws away "
-        + (f"{', '.join(most)} and {last}" if most else last),
+        f"{method_of(move)} rebuilds the loops of {block[1]} and throws away {listed(lost)}",
         (
             *(f"{line:>4} | {source[line - 1].strip()}" for line in dict(lost)),
             f"loops before: {show_nest(move.before.nest_of(move.inputs[0])[1])}",
             f"loops after:  {show_nest(move.after.nest_named(block))}",
-            "Place the block first, then get its loops again and shape those.",
+            PLACE_FIRST,
         ),
     )
 

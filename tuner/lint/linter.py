@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 
 from tuner.errors import InputError, ScheduleError, TunerError
 from tuner.lint.comparison import check_file, seconds_to_check
-from tuner.lint.findings import FAILS, Finding, find_faults
+from tuner.lint.findings import FAILS, SCHEDULED, Finding, find_faults
 from tuner.lint.fixer import Fix, fix_file
-from tuner.lint.recording import record_file
+from tuner.lint.recording import Recording, record_file
+from tuner.lint.trace_alone import find_in_text, is_scheduled
 from tuner.system.faults import Fault
 from tuner.system.limits import Stop
 from tuner.system.output import check_output, replacing
 from tuner.system.paths import expand_home
 from tuner.system.workers import Worker
-from tuner.workloads.user_code import read_source
+from tuner.workloads.user_code import import_file, read_source
 
 T = TypeVar("T")
 # A file that imports TVM's own intrinsics takes half a minute to start.
@@ -67,6 +68,14 @@ def write_checked(file: ScheduleFile, text: str, output: Path) -> list[str]:
             raise ScheduleError(f"nothing was written, as the check failed: {reason}") from None
 
 
+def convert(file: ScheduleFile, output: Path) -> None:
+    """Writes a file without a schedule in today's spelling, if it still runs in that."""
+    with replacing(output, ".py") as draft, Worker() as worker:
+        draft.write_text(_call(worker, _SECONDS, _respelled, file.path), encoding="utf-8")
+        _call(worker, _SECONDS, _see_neighbours, file.path)
+        _call(worker, _SECONDS, _run_file, draft)
+
+
 def _lint(path: Path, member: str | None) -> list[Finding]:
     recordings = record_file(path, member)
     source = read_source(path).original.split("\n")
@@ -75,11 +84,33 @@ def _lint(path: Path, member: str | None) -> list[Finding]:
         found = find_faults(recording, source)
         if recording.failure:
             line, reason = recording.failure
+            if not found and is_scheduled(recording.module):
+                findings += _without_replay(recording, read_source(path).text)
+                continue
             if not found:
                 raise InputError(f"{path}, line {line}: {reason}; make the schedule run first")
             found.append(Finding(line, FAILS, f"the schedule stops here: {reason}"))
         findings += found
     return findings
+
+
+def _without_replay(recording: Recording, text: str) -> list[Finding]:
+    assert recording.failure
+    line, reason = recording.failure
+    details = (
+        f"The trace stops here: {reason}",
+        "Only its text was checked. For all checks and --fix, give the module before scheduling.",
+    )
+    note = Finding(line, SCHEDULED, "the module is already scheduled", details)
+    return [note, *find_in_text(text, recording.function.__code__.co_firstlineno)]
+
+
+def _respelled(path: Path) -> str:
+    return read_source(path).standalone()
+
+
+def _run_file(path: Path) -> None:
+    import_file(path)
 
 
 def _see_neighbours(path: Path) -> None:

@@ -18,6 +18,10 @@ from tuner.workloads.user_code import import_file
 FUNCTION = "apply_trace"
 
 
+class NoSchedule(InputError):
+    """The error for a file that runs, but has no schedule function."""
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     """The trace of one run of a user's schedule function.
@@ -38,7 +42,7 @@ def record_file(path: Path, member: str | None) -> list[Recording]:
     pairs = members.get("TASKS")
     if member or not isinstance(pairs, list) or not all(map(_is_pair, pairs)) or not pairs:
         if not inspect.isfunction(members.get(FUNCTION)):
-            raise InputError(f"{path} has no function {FUNCTION}(sch); put the schedule in one")
+            raise NoSchedule(f"{path} has no function {FUNCTION}(sch); put the schedule in one")
         pairs = [(_module_of(path, members, member), members[FUNCTION])]
     return [_record(module, function, str(path.resolve())) for module, function in pairs]
 

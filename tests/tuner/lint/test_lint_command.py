@@ -195,3 +195,31 @@ def test_our_own_export_is_clean(lint):
     tuner.tune(spec, trials=2, threads=1, db="t.db")
     tuner.export(spec, "x.py", name="mine", db="t.db")
     assert lint(Path("x.py").read_text()) == (0, "0 faults in in.py.\n")
+
+
+@pytest.mark.parametrize("is_faulty", [True, False])
+def test_a_scheduled_module_with_its_trace_gets_what_the_trace_shows(lint, is_faulty):
+    example = import_file(ROOT / "examples/order_trace.py")
+    sch = s_tir.Schedule(example.Module)
+    if is_faulty:
+        example.apply_trace(sch)
+    else:
+        sch.split(sch.get_loops("compute")[1], [None, 2])
+        sch.compute_at("T_add", sch.get_loops("compute")[1])
+        sch.unroll(sch.get_loops("T_add")[-1])
+    text = f"{sch.mod.script()}\n{sch.trace}\n"
+    status, printed = lint(text)
+    assert status == is_faulty and "the module is already scheduled" in printed
+    assert f"{int(is_faulty)} fault" in printed
+    if is_faulty:
+        lines = [n for n, line in enumerate(text.split("\n"), 1) if "sch.split" in line]
+        lost = f"conv2d_nchw and throws away the split on line {lines[1]}, the split on line"
+        assert f"{lost} {lines[2]} and the reorder" in printed
+    assert lint(text, "--fix", "-o", "out.py")[0] == 1 and not Path("out.py").exists()
+
+
+def test_an_older_file_without_a_schedule_is_converted(lint):
+    assert lint(MODULE, "--fix", "-o", "out.py")[0] == 0
+    converted = Path("out.py").read_text()
+    assert "T.sblock(" in converted and "T.alloc_buffer(" not in converted
+    assert "\nfrom tvm.script import tirx as T" in f"\n{converted}"
