@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sqlalchemy import Connection, QueuePool, create_engine
+from sqlalchemy import Connection, NullPool, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from db.backend import Answer, Backend, first_line, refused_query
@@ -36,7 +36,10 @@ class SQLite(Backend):
             raise DatabaseError(
                 f"cannot open {file.shown} ({error.strerror}); choose another file with --db"
             ) from None
-        engine = create_engine("sqlite://", creator=self._connect, poolclass=QueuePool)
+        self._original = self._path
+        # A connection to a read-only file may take it to be unchanging, so none is used twice.
+        pool = QueuePool if self._writable else NullPool
+        engine = create_engine("sqlite://", creator=self._connect, poolclass=pool)
         super().__init__(engine, file.shown)
         self._temporary = ExitStack()
 
@@ -71,14 +74,25 @@ class SQLite(Backend):
         return path
 
     def _connect(self, *, read_only: bool = False) -> sqlite3.Connection:
-        if not self._writable and not Path(f"{self._path}-wal").exists():
+        # Once the owner has upgraded the original, it has rows that our copy lacks.
+        is_copy = self._path != self._original and not self._writable
+        if is_copy and self._revision(self._original) == self._revision(self._path):
+            self._path = self._original
+        return self._open(self._path, read_only=read_only)
+
+    def _revision(self, path: Path) -> object:
+        with closing(self._open(path, read_only=True)) as connection:
+            return connection.execute("SELECT version_num FROM alembic_version").fetchall()
+
+    def _open(self, path: Path, *, read_only: bool) -> sqlite3.Connection:
+        if not self._writable and not Path(f"{path}-wal").exists():
             # Otherwise even a reader needs to create two files beside the database, and
             # would leave them there with permissions that lock the owner out.
             mode = "ro&immutable=1"
         else:
             mode = "rwc" if self._writable and not read_only else "ro"
         connection = sqlite3.connect(
-            f"{self._path.as_uri()}?mode={mode}",
+            f"{path.as_uri()}?mode={mode}",
             uri=True,
             timeout=BUSY_SECONDS,
             isolation_level=None,

@@ -94,6 +94,26 @@ def test_a_read_only_file_can_be_read_but_not_written(path, tuning_at, protected
     path.parent.chmod(0o755)
 
 
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_reader_of_a_read_only_file_sees_what_its_owner_adds(path, tuning_at, is_older):
+    tuning = tuning_at(path)
+    tuning.add(9.0)
+    tuning.store.close()
+    if is_older:
+        execute(path, "ALTER TABLE trials DROP COLUMN predicted")
+        execute(path, "UPDATE alembic_version SET version_num = '2'")
+    path.chmod(0o444)
+    with open_store(path, create=False) as reader:
+        assert reader.count_trials() == 1
+        path.chmod(0o644)
+        owner = tuning_at(path)
+        for count in (2, 3):
+            best = owner.add(1 / count, trace="x" * 100_000)
+            assert (reader.count_trials(), reader.best(tuning.scope)) == (count, best)
+            owner.store.close()
+            assert (reader.count_trials(), reader.best(tuning.scope)) == (count, best)
+
+
 def test_a_full_disk_loses_nothing_that_was_stored(path, tuning_at):
     tuning = tuning_at(path)
     kept = tuning.add(1.0)
