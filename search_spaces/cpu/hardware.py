@@ -3,7 +3,7 @@
 import difflib
 import json
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,14 @@ from typing import Any
 import tvm
 from tvm.target import codegen
 
-from search_spaces.cpu.cpuinfo import CpuInfo, cache_bytes
+from search_spaces.cpu.cpuinfo import (
+    CpuInfo,
+    Read,
+    allowed_cpus,
+    biggest_cpu,
+    cache_bytes,
+    read_local,
+)
 from search_spaces.errors import NotApplicable, TargetError
 
 # The first triple that knows a CPU's name decides its architecture.
@@ -50,6 +57,17 @@ CPUINFO_FLAGS = {
         "sve": "sve",
         "sve2": "sve2",
     },
+    "riscv64": {letter: letter for letter in "mafdcv"},
+}
+# What Linux needs of any RISC-V CPU. LLVM's generic one has none of it, not even floating point.
+_RISCV_BASE = ("+m", "+a", "+f", "+d", "+c")
+# Arm's cores that are paired in big and little clusters, by their `CPU part` in /proc/cpuinfo.
+_ARM_PARTS = {
+    **{"0xd03": "cortex-a53", "0xd04": "cortex-a35", "0xd05": "cortex-a55", "0xd07": "cortex-a57"},
+    **{"0xd08": "cortex-a72", "0xd09": "cortex-a73", "0xd0a": "cortex-a75", "0xd0b": "cortex-a76"},
+    **{"0xd0d": "cortex-a77", "0xd41": "cortex-a78", "0xd44": "cortex-x1", "0xd46": "cortex-a510"},
+    **{"0xd47": "cortex-a710", "0xd48": "cortex-x2", "0xd4d": "cortex-a715", "0xd4e": "cortex-x3"},
+    **{"0xd80": "cortex-a520", "0xd81": "cortex-a720", "0xd82": "cortex-x4"},
 }
 _JSON_KEYS = {"kind", "mtriple", "mcpu", "mattr", "mabi", "num-cores", "keys", "tag"}
 
@@ -80,8 +98,9 @@ class Cpu:
     @property
     def tvm_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"kind": "llvm", "mtriple": self.triple, "mcpu": self.name}
-        if self.attributes:
-            options["mattr"] = list(self.attributes)
+        is_bare = self.architecture == "riscv64" and self.name.startswith("generic")
+        if attributes := [*(_RISCV_BASE if is_bare else ()), *self.attributes]:
+            options["mattr"] = attributes
         if self.architecture == "riscv64":
             options["mabi"] = "lp64d"
         return options
@@ -140,12 +159,25 @@ def host_flags() -> frozenset[str] | None:
 def host_cpu() -> Cpu:
     if host_architecture() not in _TRIPLES:
         raise TargetError(f"{host_architecture()} is not supported; use {', '.join(_TRIPLES)}")
-    cpu = machine_cpu(host_architecture(), str(codegen.llvm_get_system_cpu()), host_flags())
-    return with_caches(cpu, cache_bytes())
+    cpus = allowed_cpus()
+    name = cluster_name(cpus) or str(codegen.llvm_get_system_cpu())
+    cpu = machine_cpu(host_architecture(), name, host_flags())
+    return with_caches(cpu, cache_bytes(number=biggest_cpu(cpus)))
+
+
+def cluster_name(cpus: Sequence[int], read: Read = read_local) -> str | None:
+    """LLVM's name for an Arm cluster that a process is kept to. LLVM itself ignores affinity."""
+    cpuinfo = CpuInfo(read)
+    if set(cpuinfo.values("CPU part", cpus)) == set(cpuinfo.values("CPU part")):
+        return None
+    parts = cpuinfo.values("CPU part", [biggest_cpu(cpus, read)])
+    return _ARM_PARTS.get(parts[0]) if parts else None
 
 
 def machine_cpu(architecture: str, name: str, flags: frozenset[str] | None) -> Cpu:
     """A virtual machine may hide features of its CPU model, or be newer than LLVM's list."""
+    if (architecture, name) == ("riscv64", "generic"):
+        name = "generic-rv64"
     model = Cpu(architecture, name)
     attributes = [
         ("+" if flag in flags else "-") + feature

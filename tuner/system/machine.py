@@ -9,7 +9,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from search_spaces.cpu.cpuinfo import CpuInfo, Read, read_local
+from search_spaces.cpu.cpuinfo import CpuInfo, Read, allowed_cpus, own_clusters, read_local
 from tuner.errors import InputError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -24,11 +24,13 @@ def local_device_name() -> str:
     """Such as `myhost AMD EPYC 1a2b3c`: the host, the CPU's model and a digest of both.
 
     The digest also covers the CPU's family, stepping and cache, so a virtual machine that moves to
-    other hardware gets a new name. Nothing that a reboot or a kernel update changes is in it.
+    other hardware gets a new name, as does a process that is kept to big or to little cores.
+    Nothing that a reboot or a kernel update changes is in it.
     """
     host, fact = _host_name(), CpuInfo().first
     model = fact("model name") or fact("uarch") or platform.machine()
     described = [host, platform.machine(), model, *map(fact, STABLE_FACTS)]
+    described += own_clusters(allowed_cpus())
     digest = hashlib.sha256("\n".join(described).encode()).hexdigest()[:6]
     return " ".join([*host.split(), *short_model(model).split(), digest])
 
@@ -39,15 +41,14 @@ def short_model(model: str) -> str:
 
 def available_cores() -> int:
     """The logical CPUs that this process may use, within its affinity and its cgroup's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores_within_quota(cores or 1, read_local)
+    return cores_within_quota(len(allowed_cpus()), read_local)
 
 
 def cores_within_quota(cores: int, read: Read) -> int:
     quotas = [_numbers(folder / "cpu.max", read) for folder in _cgroups(read)]
-    old = CGROUP_ROOT / "cpu"
-    quota = _numbers(old / "cpu.cfs_quota_us", read)
-    quotas.append(quota + _numbers(old / "cpu.cfs_period_us", read))
+    for old in _cgroups(read, "cpu"):
+        quota = _numbers(old / "cpu.cfs_quota_us", read)
+        quotas.append(quota + _numbers(old / "cpu.cfs_period_us", read))
     # Rounded down: a thread beyond the quota would have the whole group throttled while timing.
     limits = [quota[0] // quota[1] for quota in quotas if len(quota) == 2]
     return max(1, min([cores, *limits]))
@@ -56,7 +57,7 @@ def cores_within_quota(cores: int, read: Read) -> int:
 def total_memory() -> int:
     """The bytes of memory that this process may use, within its cgroup's limit."""
     files = [folder / "memory.max" for folder in _cgroups(read_local)]
-    files.append(CGROUP_ROOT / "memory/memory.limit_in_bytes")
+    files += [folder / "memory.limit_in_bytes" for folder in _cgroups(read_local, "memory")]
     physical = math.prod(os.sysconf(name) for name in ("SC_PAGE_SIZE", "SC_PHYS_PAGES"))
     return min([physical, *(limit for file in files for limit in _numbers(file, read_local))])
 
@@ -95,10 +96,12 @@ def _host_name() -> str:
     return name.partition(".")[0]
 
 
-def _cgroups(read: Read) -> list[Path]:
-    own = re.search(r"^0::/(.*)$", read("/proc/self/cgroup"), re.MULTILINE)
-    relative = Path(own[1] if own else "")
-    return [CGROUP_ROOT / folder for folder in (relative, *relative.parents)]
+def _cgroups(read: Read, controller: str = "") -> list[Path]:
+    """The folders of the process's cgroup and those above it. Version 1 has a `controller`."""
+    lines = (line.split(":", 2) for line in read("/proc/self/cgroup").splitlines())
+    paths = [each[2] for each in lines if len(each) == 3 and controller in each[1].split(",")]
+    relative = Path(paths[0].lstrip("/") if paths else "")
+    return [CGROUP_ROOT / controller / folder for folder in (relative, *relative.parents)]
 
 
 def _numbers(file: Path, read: Read) -> list[int]:

@@ -31,6 +31,22 @@ def test_cores_are_within_affinity_and_quota(cgroup, files, cores):
     assert machine.available_cores() == cores
 
 
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/pod/job", {"pod/cpu.max": "200000 100000", "pod/job/cpu.max": "max 100000"}),
+        (
+            "5:cpuset:/other\n4:cpu,cpuacct:/pod/job\n0::/",
+            {"cpu/pod/cpu.cfs_quota_us": "250000", "cpu/pod/cpu.cfs_period_us": "100000"},
+        ),
+    ],
+)
+def test_the_quota_of_any_enclosing_cgroup_counts(line, files):
+    texts = {f"/sys/fs/cgroup/{name}": text for name, text in files.items()}
+    texts["/proc/self/cgroup"] = line
+    assert machine.cores_within_quota(8, lambda path: texts.get(path, "")) == 2
+
+
 def test_memory_is_within_the_cgroups_limit(cgroup):
     (cgroup / "memory.max").write_text("1048576\n")
     assert machine.total_memory() == 2**20

@@ -1,10 +1,11 @@
 """What a remote device is made of, and the name that its results are stored under."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from search_spaces.cpu.cpuinfo import CpuInfo, cache_bytes
-from search_spaces.cpu.hardware import CPUINFO_FLAGS
+from search_spaces.cpu.cpuinfo import CpuInfo, biggest_cpu, cache_bytes
+from search_spaces.cpu.hardware import CPUINFO_FLAGS, cluster_name
 from tuner.measure.remote.harness import Harness
 from tuner.system.machine import STABLE_FACTS, cores_within_quota, short_model
 
@@ -40,7 +41,8 @@ def describe(harness: Harness, architecture: str) -> Hardware:
     facts = [f"{key}: {', '.join(each)}" for key, each in values.items()]
     known = (flags or frozenset()) & set(CPUINFO_FLAGS.get(architecture, {}).values())
     flags = flags if known else None  # an emulator shows those of the machine under it
-    facts += sorted(known)
+    # A RISC-V board keeps the name that it had before its features were read.
+    facts += [] if architecture == "riscv64" else sorted(known)
     facts.append(f"caches: {sorted(caches.items())}")
     model = next(iter(values["model name"] + values["uarch"]), architecture)
     if architecture != "x86_64":
@@ -55,13 +57,17 @@ def describe(harness: Harness, architecture: str) -> Hardware:
         cores_within_quota(len(cpus), harness.read),
         tuple(facts),
         flags,
-        caches,
-        _cpu_name(harness),
+        caches if len(values["CPU part"]) < 2 else _big_caches(harness, cpus),
+        cluster_name(cpus, harness.read) or _cpu_name(harness),
     )
 
 
 _FACTS = (*STABLE_FACTS, "model name", "uarch")
 _TOP_SPEED = "/sys/devices/system/cpu/cpu{}/cpufreq/cpuinfo_max_freq"
+
+
+def _big_caches(harness: Harness, cpus: Sequence[int]) -> dict[int, int]:
+    return cache_bytes(harness.read, biggest_cpu(cpus, harness.read))
 
 
 def _cpu_name(harness: Harness) -> str | None:
