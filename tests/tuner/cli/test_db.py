@@ -3,6 +3,7 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from rich.cells import cell_len
@@ -165,3 +166,16 @@ assert not loaded, loaded
     arguments = ["trials", SPEC, "--target", "x86_64 znver3", "--device", "box"]
     printed = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
     assert "2.00 ms" in printed
+
+
+def test_output_to_a_full_disk_is_one_line():
+    command = [sys.executable, "-c", "from tuner.cli.main import main; main()"]
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [*command, "db", "trials", "--format", "csv"],
+            stdout=full,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    assert done.returncode == 2
+    assert done.stderr.startswith("tuner: No space left") and done.stderr.count("\n") == 1

@@ -1,3 +1,7 @@
+import os
+import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -30,3 +34,24 @@ def test_a_suspended_holder_does_not_block_for_ever(monkeypatch):
     monkeypatch.setattr(machine_lock, "PATIENCE_SECONDS", 120)
     with machine_lock.hold(Stop(), exclusive=True):
         assert not gets_the_lock(exclusive=True)
+
+
+def test_a_suspended_tuner_is_named_and_not_waited_for(tmp_path, monkeypatch, caplog):
+    for name in ("GATE", "CORES"):
+        (tmp_path / name).touch()
+        monkeypatch.setattr(machine_lock, name, str(tmp_path / name))
+    monkeypatch.setattr(machine_lock, "_SECONDS_BETWEEN_LOOKS", 0.01)
+    monkeypatch.setattr(machine_lock, "_SILENT_SECONDS", 0)
+    script = "import fcntl, sys; fcntl.flock(f := open(sys.argv[1]), fcntl.LOCK_EX); input('\\n')"
+    command = [sys.executable, "-c", script, machine_lock.CORES]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        try:
+            holder.stdout.readline()
+            assert not gets_the_lock(exclusive=True)
+            assert f"waiting for another tuner (process {holder.pid})" in caplog.text
+            holder.send_signal(signal.SIGSTOP)
+            os.waitpid(holder.pid, os.WUNTRACED)
+            assert gets_the_lock(exclusive=True) and gets_the_lock(exclusive=False)
+            assert caplog.text.count(f"{holder.pid} holds the timing lock but is suspended") == 1
+        finally:
+            holder.kill()

@@ -1,6 +1,8 @@
 """Whole runs through `tuner.tune`, on real TVM."""
 
 import socket
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -273,3 +275,31 @@ def test_a_fraction_is_refused_before_anything_is_stored(option, db):
     with pytest.raises(tuner.InputError, match=f"--{option} is 1.5; give a whole number"):
         tuner.tune(MATMUL, db=db, **{option: 1.5})
     assert not db.exists()
+
+
+def test_a_full_disk_is_an_error_and_no_trial_is_blamed(db):
+    """A limit on the size of files stands in for the disk, and leaves the database room."""
+    script = f"""
+import psutil, resource, tuner
+
+class Filling:
+    update = None
+
+    def start(self, tasks):
+        for process in psutil.Process().children(recursive=True):
+            process.rlimit(psutil.RLIMIT_FSIZE, (1000, 1000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3_000_000, 3_000_000))
+
+try:
+    tuner.tune({MATMUL!r}, trials=3, threads=1, db={str(db)!r}, progress=Filling())
+except tuner.InputError as error:
+    print(error)
+"""
+    printed = subprocess.check_output([sys.executable, "-B", "-c", script], text=True)
+    assert "cannot write temporary files" in printed and stored(db) == []
+    assert tuner.tune(MATMUL, trials=1, threads=1, db=db).ok
+
+
+def test_a_task_that_cannot_fit_in_memory_is_refused_with_what_it_needs(db):
+    with pytest.raises(tuner.InputError, match=r"needs .*[\d,.]+ [GT]i?B"):
+        tuner.tune("matmul:m=400000,n=400000,k=64", db=db)
