@@ -246,6 +246,12 @@ class Store:
         query = select(_trial.id).where(_trial.id.in_(trial_ids), ~compared_since.exists())
         return self.backend.read(lambda c: c.scalar(query.limit(1)) is not None)
 
+    def task_ids(self, source_key: str) -> list[str]:
+        """The tasks into which a source was cut when it was last tuned."""
+        tasks = schema.source_tasks.c
+        query = select(tasks.workload_id).where(tasks.source_key == source_key)
+        return self.backend.read(lambda c: list(c.scalars(query)))
+
     def scopes(self, workload_ids: Iterable[str]) -> list[Scope]:
         """The scopes in which these tasks have trials, oldest first."""
         query = (

@@ -1,14 +1,17 @@
 """`tuner export`."""
 
 import shlex
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from db.records import BASELINE_SPACE
 from tuner.cli import options
 from tuner.exporting.formats import FORMATS
+
+if TYPE_CHECKING:
+    from tuner.exporting.exporter import ExportResult
 
 
 def export(
@@ -42,6 +45,10 @@ def export(
         str | None,
         typer.Option("--space", metavar="FILE.py:NAME", help="The file with your own intrinsics."),
     ] = None,
+    untuned: Annotated[
+        bool,
+        typer.Option("--untuned", help="Build tasks with no result from guesses. Needs no device."),
+    ] = False,
 ) -> None:
     """Write the best schedules as a library, C, a Python file or a trace, and check the result."""
     dims = options.parse_dims(dim)
@@ -61,22 +68,16 @@ def export(
         winograd=not no_winograd,
         cc=cc,
         space=space,
+        untuned=untuned,
     )
     if result.inferred:
         flags = ["--target", result.target, "--device", result.device]
         flags += ["--threads", str(result.threads)]
         typer.echo(f"Using the only results that fit: {shlex.join(flags)}")
-    untuned = [task for task in result.tasks if task.trial is None]
-    instead = "it has no record" if result.format == "metaschedule" else "the default is used"
-    for task in untuned:
-        typer.echo(f"No tuned schedule, so {instead}: {task.workload}")
-    as_written = [t for t in result.tasks if t.trial and t.trial.record.space == BASELINE_SPACE]
-    for task in as_written:
-        typer.echo(f"No tuned schedule has beaten the untuned code, which is used: {task.workload}")
-    untuned += as_written
+    _say_what_is_untuned(result, is_asked=untuned)
     for note in result.notes:
         typer.echo(note)
-    tuned = f"{len(result.tasks) - len(untuned)} of {len(result.tasks)} tasks tuned"
+    tuned = f"{sum(task.tuned for task in result.tasks)} of {len(result.tasks)} tasks tuned"
     verdict = "checked against the reference"
     if result.not_run:
         verdict = f"built but not run, because {result.not_run}"
@@ -88,3 +89,20 @@ def export(
         typer.echo(f"No independent reference could run, because {result.not_compared}.")
         verdict = verdict if result.not_run else "checked only against our own reading of the file"
     typer.echo(f"Wrote {result.path} ({result.format}, {tuned}): {verdict}.")
+
+
+def _say_what_is_untuned(result: "ExportResult", *, is_asked: bool) -> None:
+    if is_asked and not any(task.trial for task in result.tasks):
+        counts = Counter(task.guess or "the default" for task in result.tasks)
+        origins = " and ".join(f"{origin} for {count}" for origin, count in counts.items())
+        typer.echo(f"All tasks are untuned, and nothing was timed. The schedules are {origins}.")
+        return
+    for task in result.tasks:
+        if task.trial is None:
+            instead = f"{task.guess or 'the default'} is used"
+            instead = "it has no record" if result.format == "metaschedule" else instead
+            typer.echo(f"No tuned schedule, so {instead}: {task.workload}")
+        elif not task.tuned:
+            typer.echo(
+                f"No tuned schedule has beaten the untuned code, which is used: {task.workload}"
+            )

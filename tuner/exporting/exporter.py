@@ -16,11 +16,18 @@ from db.records import StoredTrial
 from search_spaces.target import Target
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting.formats import FORMATS, format_name, format_named
+from tuner.exporting.guesses import Guess, choose_guesses
 from tuner.exporting.isolation import run_isolated
 from tuner.exporting.job import Job
 from tuner.exporting.program_check import why_not_run
 from tuner.exporting.runtime_check import compare_export
-from tuner.exporting.selection import Setting, choose_setting, choose_trial, tuned_settings
+from tuner.exporting.selection import (
+    Setting,
+    choose_setting,
+    choose_trial,
+    is_tuned,
+    tuned_settings,
+)
 from tuner.measure.devices import open_devices
 from tuner.measure.options import DeviceOptions
 from tuner.schedules.printing.names import RESERVED
@@ -39,12 +46,17 @@ from tuner.workloads.source import CutModel, cut_at, identify
 class ExportedTask:
     """One task of an export, and the trial whose schedule it got.
 
-    `trial` is None for a task that had no tuned schedule and got the default one.
+    `trial` is None for a task that had no result, and `guess` then says what it got instead.
     """
 
     workload: str
     workload_id: str
     trial: StoredTrial | None
+    guess: str | None = None
+
+    @property
+    def tuned(self) -> bool:
+        return is_tuned(self.trial)
 
 
 @dataclass(frozen=True)
@@ -85,11 +97,12 @@ def export(
     winograd: bool = True,
     cc: str | None = None,
     space: str | None = None,
+    untuned: bool = False,
 ) -> ExportResult:
     """Writes the best checked schedules of a workload. The options are those of `tuner export`.
 
-    Raises ScheduleError if nothing was tuned or the check fails, and InputError or DatabaseError
-    for bad input.
+    Raises ScheduleError if the check fails, or if nothing was tuned and `untuned` is not set, and
+    InputError or DatabaseError for bad input.
     """
     path, dims, db = expand_home(output), dims or {}, None if db is None else os.fspath(db)
     workload = cut_at(workload, outputs)
@@ -102,6 +115,8 @@ def export(
         check_output(path, protected)
     format = format_name(format, path, for_accelerator=is_accelerator)
     kind = FORMATS[format]
+    if untuned and format == "metaschedule":
+        raise InputError("a MetaSchedule database holds only measured results; leave --untuned out")
     (check_folder if kind.is_folder else check_output)(path, protected)
     if kind.needs_compiler:
         # The database may yet name another target, which a compiler given by name may be for.
@@ -110,9 +125,11 @@ def export(
     prewarm()
 
     loaded = load_workload(workload, dims, hardware)
-    with _opened(db) as store:
+    with _opened(db, may_be_missing=untuned) as store:
         ids = [distinct.record.workload_id for distinct in loaded.tasks]
-        tuned = tuned_settings(store, ids) if store else []
+        # An earlier release may have cut the same file into other tasks.
+        earlier = store.task_ids(loaded.source.key) if store else []
+        tuned = tuned_settings(store, [*ids, *earlier]) if store else []
         # Another machine's results are asked for by the name under which they are stored.
         is_stored = device is not None and any(other.device == device for other in tuned)
         named = device if is_stored else _device_name(device, hardware, cc)
@@ -120,49 +137,54 @@ def export(
         asked = Setting(default.target if target else None, named if device else None, threads)
         asked = replace(asked, threads=None) if is_accelerator else asked
         setting = choose_setting(tuned, asked, default)
+        if setting != default:
+            assert setting.threads is not None
+            hardware = open_target(target or setting.target, setting.threads)
         trials = tuple(
             choose_trial(store, setting.scope(i), winograd) if store else None for i in ids
         )
+        was_recut = setting in tuned and set(earlier) - set(ids) and format != "metaschedule"
+        if not (any(trials) or untuned or was_recut):
+            command = _tune_command(workload, dims, db, Setting(target, device, threads), winograd)
+            stored = " or ".join(shlex.join(other.flags) for other in tuned if other != setting)
+            raise ScheduleError(
+                f"{loaded.source.name} has no tuned schedule for {shlex.join(setting.flags)}"
+                f"{f' (only for {stored})' if stored else ''}; add --untuned, or run: {command}"
+            )
         notes: tuple[str, ...] = ()
-        if format == "metaschedule" and store and any(trials):
+        guesses: dict[int, Guess] = {}
+        if format == "metaschedule" and store:
             from tuner.exporting.metaschedule_database import choose_trials
 
-            scopes = [setting.scope(i) for i in ids]
-            chosen = open_target(target or setting.target, scopes[0].threads)
-            trials, notes = choose_trials(store, loaded, scopes, chosen)
+            trials, notes = choose_trials(store, loaded, [setting.scope(i) for i in ids], hardware)
             if not any(trials):
                 raise ScheduleError(f"stock TVM can apply nothing that is stored. {notes[0]}")
-    if not any(trials):
-        command = _tune_command(workload, dims, db, Setting(target, device, threads), winograd)
-        stored = " or ".join(shlex.join(other.flags) for other in tuned if other != setting)
-        raise ScheduleError(
-            f"{loaded.source.name} has no tuned schedule for {shlex.join(setting.flags)}"
-            f"{f' (only for {stored})' if stored else ''}; run: {command}"
-        )
-    scope = next(trial.scope for trial in trials if trial)
-    if setting != default:
-        hardware = open_target(target or scope.target, scope.threads)
+        else:
+            guesses = choose_guesses(loaded, hardware, trials, store, winograd=winograd)
+            trials = tuple(None if i in guesses else trial for i, trial in enumerate(trials))
     compiler = find_compiler(cc, _architecture(hardware, format)) if kind.needs_compiler else ()
 
-    job = Job(loaded, hardware, trials, name, compiler, space_file)
+    job = Job(loaded, hardware, trials, name, compiler, space_file, guesses)
     with filling(path) if kind.is_folder else replacing(path, kind.suffix) as draft:
         write, check = format_named(format, for_accelerator=hardware.cpu is None).stages
         run_isolated("building the export", write, job, draft)
         run_isolated("the export's check", check, job, draft)
         verdict = compare_export(job, draft)
+    origins = {number: guess.origin for number, guess in guesses.items()}
     tasks = tuple(
-        ExportedTask(distinct.record.label, distinct.record.workload_id, trial)
-        for distinct, trial in zip(loaded.tasks, trials, strict=True)
+        ExportedTask(each.record.label, each.record.workload_id, trials[i], origins.get(i))
+        for i, each in enumerate(loaded.tasks)
     )
+    scope = setting.scope("")
     where = scope.target, scope.device, scope.threads
     not_run = why_not_run(hardware)
     return ExportResult(path, format, *where, tasks, setting != default, not_run, notes, *verdict)
 
 
 @contextlib.contextmanager
-def _opened(db: str | None) -> Iterator[Store | None]:
-    """None if the default database has yet to be made, which means that nothing was tuned."""
-    if db is None and (file := _database_file(db)) and not file.exists():
+def _opened(db: str | None, *, may_be_missing: bool) -> Iterator[Store | None]:
+    """None if the database has yet to be made, which means that nothing was tuned."""
+    if (db is None or may_be_missing) and (file := _database_file(db)) and not file.exists():
         yield None
         return
     with open_store(db, create=False) as store:

@@ -1,14 +1,18 @@
 """What a format is given to write."""
 
+import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from db.records import StoredTrial
+from db.records import BASELINE_SPACE, StoredTrial
 from search_spaces.candidate import Candidate
+from search_spaces.errors import Rejected
 from search_spaces.program import Program
+from search_spaces.space import realize
 from search_spaces.target import Target
+from tuner.exporting.guesses import Guess
 from tuner.graph.task_graph import Step, Workload
 from tuner.schedules.printing.names import comment
 from tuner.schedules.results import candidate_of
@@ -29,6 +33,8 @@ class Job:
     name: str | None = None
     compiler: tuple[str, ...] = ()
     space_file: Path | None = None
+    #: By a task's position, what it gets in place of a trial.
+    guesses: Mapping[int, Guess] = field(default_factory=dict)
 
     def register_intrinsics(self) -> None:
         self.target.register_intrinsics()
@@ -38,9 +44,16 @@ class Job:
     @cached_property
     def candidates(self) -> list[Candidate]:
         return [
-            default_candidate(distinct.task, self.target) if trial is None else candidate_of(trial)
-            for distinct, trial in zip(self.workload.tasks, self.trials, strict=True)
+            self._guessed(number) if trial is None else candidate_of(trial)
+            for number, trial in enumerate(self.trials)
         ]
+
+    def _guessed(self, number: int) -> Candidate:
+        task = self.workload.tasks[number].task
+        if guess := self.guesses.get(number):
+            with contextlib.suppress(Rejected):
+                return realize(guess.space.open(task, self.target), guess.params)[0]
+        return default_candidate(task, self.target)
 
     def programs(self) -> list[Program]:
         self.register_intrinsics()
@@ -65,8 +78,11 @@ class Job:
         """Sentences on a task and on where its schedule came from."""
         label, trial = self.workload.tasks[number].record.label, self.trials[number]
         if trial is None:
-            return [f"{label}.", "Not tuned: this is the default schedule."]
+            origin = self.guesses[number].origin if number in self.guesses else "the default"
+            return [f"{label}.", f"Not tuned: the schedule is {origin}."]
         record = trial.record
+        if record.space == BASELINE_SPACE:
+            return [f"{label}.", "Not tuned: no schedule has beaten the function as it is written."]
         params = ", ".join(f"{name}={value}" for name, value in record.params.items())
         cost = f"{trial.cost:.3g} {record.unit.replace('cycles', 'simulated cycles')}"
         return [f"{label}.", f"Tuned to {cost} in the space {record.space}({params})."]

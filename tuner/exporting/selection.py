@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from db import Store
-from db.records import Scope, StoredTrial
+from db.records import BASELINE_SPACE, Scope, StoredTrial
 from tuner.errors import InputError
 
 
@@ -51,3 +51,8 @@ def choose_setting(tuned: Sequence[Setting], asked: Setting, default: Setting) -
 def choose_trial(store: Store, scope: Scope, winograd: bool) -> StoredTrial | None:
     """Only a trial that passed its check is ever chosen."""
     return store.best(scope, exclude_variants=() if winograd else ("winograd",))
+
+
+def is_tuned(trial: StoredTrial | None) -> bool:
+    """The function as it is written may be a task's best trial, but it is no tuned schedule."""
+    return trial is not None and trial.record.space != BASELINE_SPACE

@@ -9,6 +9,7 @@ from search_spaces.candidate import Candidate
 from search_spaces.variants import Variant
 from tuner.exporting.job import Job
 from tuner.exporting.program_check import check_programs
+from tuner.exporting.selection import is_tuned
 
 FORMAT = 1
 
@@ -41,7 +42,7 @@ def _entry(job: Job, number: int, candidate: Candidate) -> dict[str, Any]:
     return {
         "workload": distinct.record.label,
         "workload_id": distinct.record.workload_id,
-        "tuned": trial is not None,
+        "tuned": is_tuned(trial),
         "device": trial and trial.scope.device,
         "space": trial and trial.record.space,
         "space_version": trial and trial.record.space_version,

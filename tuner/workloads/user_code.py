@@ -26,8 +26,11 @@ def import_file(path: Path) -> ModuleType:
     name = "_tuner_file_" + hashlib.sha256(bytes(path.resolve()) + content).hexdigest()[:16]
     if name in sys.modules:
         return sys.modules[name]
-    loader = SourceFileLoader(name, str(path.resolve()))
-    spec = importlib.util.spec_from_file_location(name, path.resolve(), loader=loader)
+    # TVMScript takes a file's name only as Unicode, which a path need not be under LC_ALL=C.
+    origin = bytes(path.resolve()).decode(errors="replace")
+    spec = importlib.util.spec_from_file_location(
+        name, origin, loader=SourceFileLoader(name, origin)
+    )
     if spec is None or path.suffix.lower() != ".py":
         raise InputError(f"{path} is not a Python file; give a name that ends in .py")
     # TVMScript looks a function's source up through sys.modules.
@@ -36,14 +39,14 @@ def import_file(path: Path) -> ModuleType:
     folder = str(path.resolve().parent)
     sys.path.append(folder)
     try:
-        source, origin = _respelled(content), str(spec.origin)
+        source = _respelled(content)
         # TVMScript then parses this text, which without a date is never read again from disk.
         linecache.cache[origin] = (len(content), None, _lines(source.text), origin)
         exec("\n".join(source.imports), vars(module))
         exec(compile(source.text, origin, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        line, reason = _fault(error, str(spec.origin))
+        line, reason = _fault(error, origin)
         place = f"{path}, line {line}" if line else path
         raise InputError(f"{place}: {reason}; make the file run in Python first") from error
     finally:

@@ -14,14 +14,13 @@ from tuner.workloads.loading import load_workload
 def _record(task, schedule, status="ok", seconds=1e-3, **fields):
     sch = s_tir.Schedule(task.func, seed=1)
     schedule(sch)
+    usual = {"space": "by_hand", "space_version": "1", "params": {"seconds": seconds}}
+    usual["trace"] = dump_trace(sch.trace)
     return TrialRecord(
-        space="by_hand",
-        space_version="1",
-        params={"seconds": seconds},
         status=status,
         checked=True,
         timings=(seconds,),
-        **{"trace": dump_trace(sch.trace)} | fields,
+        **usual | fields,
     )
 
 

@@ -1,5 +1,9 @@
 import json
+import os
 import platform
+import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +12,15 @@ import typer
 from tvm import te
 from typer.testing import CliRunner
 
-from db import DatabaseError
+from db import DatabaseError, open_store
+from db.records import BASELINE_SPACE
+from search_spaces.cpu.contraction import ContractionSpace
 from tuner.cli.export import export as export_command
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting.exporter import export
 from tuner.runtime.library import load
+from tuner.schedules.targets import open_target
+from tuner.workloads.loading import load_workload
 from tuner.workloads.user_code import import_file
 
 SPEC = "matmul:m=6,n=24,k=10,bias=1"
@@ -194,3 +202,57 @@ def test_a_name_that_begins_with_a_tilde_need_not_be_a_user(store_trial):
     assert export(SPEC, "~old.json", threads=1).path == Path("~old.json")
     with pytest.raises(InputError, match=r"there is no file ~old\.py"):
         export(SPEC, "out.json", threads=1, space="~old.py:Mine")
+
+
+def test_untuned_needs_no_database_and_says_what_it_is(store_trial):
+    said = run_command(SPEC, "-o", "out", "--format", "c", "--untuned", "--db", "none.db")
+    assert "All tasks are untuned" in said
+    assert "0 of 1 tasks tuned" in said
+    assert "Not tuned: the schedule is the best guess" in Path("out/kernel.h").read_text()
+    assert [path.name for path in Path().iterdir()] == ["out"]
+    a, b, bias = (np.random.default_rng(0).random(s, "f") for s in [(6, 10), (10, 24), 24])
+    np.testing.assert_allclose(load("out/libkernel.so")(a, b, bias), a @ b + bias, rtol=1e-5)
+
+
+def test_untuned_serves_any_target_and_prefers_what_is_stored(store_trial):
+    trial = store_trial(SPEC)
+    assert export(SPEC, "x.json", untuned=True).tasks[0].trial.id == trial.id
+    result = export(SPEC, "x.json", target=FOREIGN_CPU, threads=4, untuned=True)
+    assert (result.threads, result.tasks[0].tuned) == (4, False)
+    assert json.loads(Path("x.json").read_text())["tasks"][0]["trace"]["steps"]
+
+
+def test_a_task_without_a_result_gets_a_similar_winner(store_trial):
+    spec = "matmul:m={},n=64,k=64"
+    space = ContractionSpace(load_workload(spec.format(64), {}).tasks[0].task, open_target(None, 1))
+    stored = {"space": space.name, "space_version": str(space.version)}
+    store_trial(spec.format(64), params=next(space.first_guesses()), **stored)
+    (task,) = export(spec.format(128), "x.json", threads=1, untuned=True).tasks
+    assert (task.tuned, task.guess) == (False, "a similar task's winner")
+
+
+def test_untuned_code_is_never_called_tuned(store_trial):
+    store_trial(SPEC, space=BASELINE_SPACE)
+    assert "so the best guess is used" in run_command(SPEC, "-o", "x.json")
+    store_trial(SPEC, space="contraction", space_version=str(ContractionSpace.version), seconds=1.0)
+    said = run_command(SPEC, "-o", "x.json")
+    assert "has beaten the untuned code" in said
+    assert "0 of 1 tasks tuned" in said
+    assert json.loads(Path("x.json").read_text())["tasks"][0]["tuned"] is False
+
+
+def test_a_file_that_is_now_cut_into_other_tasks_still_exports(store_trial):
+    store_trial("add:m=4,n=4", threads=3)
+    old = load_workload("add:m=4,n=4", {}).source
+    with open_store(None, create=False) as store:
+        store.add_source(replace(load_workload(SPEC, {}).source, tasks=old.tasks))
+    result = export(SPEC, "x.json")
+    assert (result.threads, result.tasks[0].guess) == (3, "the best guess")
+
+
+def test_a_path_that_is_not_ascii_needs_no_locale(store_trial):
+    Path("größe").mkdir()
+    command = [sys.executable, "-c", "from tuner.cli.main import main; main()", "export", SPEC]
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run([*command, "--untuned", "-o", "größe/naïve.py"], env=plain, check=True)
+    assert Path("größe/naïve.py").is_file()
