@@ -4,7 +4,6 @@ Each has a test that notices when it can go.
 """
 
 import traceback
-from collections.abc import Mapping
 from typing import Any
 
 import tvm
@@ -81,35 +80,3 @@ def begin_dataflow_block(builder: Any) -> None:
 def end_block(builder: Any) -> Any:
     """Closes a Relax builder's open block and returns it, which no public method does."""
     return builder._end_block()
-
-
-def onnx_operators() -> set[str]:
-    """The operators that TVM's ONNX frontend converts. It has no public list."""
-    from tvm.relax.frontend.onnx import onnx_frontend
-
-    return set(onnx_frontend._get_convert_map())
-
-
-def onnx_values(importer: Any) -> Mapping[str, Any]:
-    """The Relax expression of each ONNX tensor, by name, which the imported module forgets."""
-    return importer._nodes
-
-
-class ExtraOnnxOperator:
-    """A mixin that teaches an ONNXGraphImporter one more operator, as none can be registered.
-
-    It switches the frontend's check for unknown operators off, so refuse those first.
-    """
-
-    extra_operator: str
-
-    def convert_extra(self, inputs: Any, attrs: Any) -> Any:
-        raise NotImplementedError
-
-    def _check_for_unsupported_ops(self, graph: Any) -> None:
-        pass
-
-    def _convert_operator(self, op_name: str, inputs: Any, attrs: Any, opset: int) -> Any:
-        if op_name == self.extra_operator:
-            return self.convert_extra(inputs, attrs)
-        return super()._convert_operator(op_name, inputs, attrs, opset)  # type: ignore[misc]

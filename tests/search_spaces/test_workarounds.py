@@ -13,7 +13,6 @@ from search_spaces.workarounds import (
     address_of,
     keep_error_classes,
     light_tune_context,
-    onnx_operators,
     tasks_being_tuned,
     view_as,
 )
@@ -72,12 +71,3 @@ def test_a_generator_is_known_by_its_address_and_has_no_public_initializer(task_
     first, second = context.space_generator, context.space_generator
     assert address_of(first) == address_of(second) != address_of(context)
     assert not hasattr(first, "initialize_with_tune_context")
-
-
-def test_the_onnx_frontend_still_has_no_public_hooks():
-    pytest.importorskip("onnx")
-    from tvm.relax.frontend.onnx import onnx_frontend
-
-    public = [name for name in vars(onnx_frontend.ONNXGraphImporter) if not name.startswith("_")]
-    assert public == ["current", "from_onnx"]
-    assert {"Conv", "MatMul"} < onnx_operators()

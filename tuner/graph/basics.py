@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+import ml_dtypes
 import numpy as np
 from tvm import tirx
 
@@ -26,14 +27,25 @@ from tuner.graph.shapes import Window, axes_within, window_positions
 
 
 def pointwise(
-    network: Network, name: str, formula: Callable[..., Expr], *tensors: Buffer
+    network: Network,
+    name: str,
+    formula: Callable[..., Expr],
+    *tensors: Buffer,
+    as_relax: bool = False,
 ) -> Buffer:
-    """`formula` gets an element of each tensor. They broadcast as in NumPy."""
+    """`formula` gets an element of each tensor. They broadcast as in NumPy.
+
+    A result's axis of 1 is read at 0, or `as_relax` does, at its variable. The two compute the
+    same, but a task's identity tells them apart, so each format keeps to its own.
+    """
     # A parameter of one number has an axis, which must not become one of the result.
     shapes = [ir.shape_of(t) for t in tensors if not network.is_single_parameter(t)]
     shape = np.broadcast_shapes(*shapes)
 
     def element(tensor: Buffer, at: Sequence[Expr]) -> Expr:
+        if as_relax and not network.is_single_parameter(tensor):
+            aligned = zip(reversed(ir.shape_of(tensor)), shape[::-1], at[::-1], strict=False)
+            return load(tensor, [i if n == whole else 0 for n, whole, i in aligned][::-1])
         is_single = math.prod(ir.shape_of(tensor)) == 1
         return load(tensor, [0] * len(tensor.shape)) if is_single else broadcast_load(tensor, at)
 
@@ -58,24 +70,32 @@ def clamp(network: Network, x: Buffer, low: float, high: float) -> Buffer:
 
 def limits_of(dtype: str) -> tuple[float, float]:
     if "float" in dtype:
-        return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
+        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
-def reduce_axes(network: Network, x: Buffer, axes: Sequence[int], reducer: Reducer) -> Buffer:
-    """The axes stay, with an extent of 1."""
+def reduce_axes(
+    network: Network,
+    x: Buffer,
+    axes: Sequence[int],
+    reducer: Reducer,
+    *,
+    keeps_axes: bool = True,
+    name: str = "",
+) -> Buffer:
+    """The axes that are kept have an extent of 1."""
     shape = ir.shape_of(x)
     axes = sorted(set(axes_within(axes, len(shape))))
+    kept = [axis for axis in range(len(shape)) if keeps_axes or axis not in axes]
 
     def term(*indices: Expr) -> Expr:
-        inner = dict(zip(axes, indices[len(shape) :], strict=True))
-        value = load(x, [inner.get(axis, indices[axis]) for axis in range(len(shape))])
+        at = dict(zip([*kept, *axes], indices, strict=False))
+        value = load(x, [at[axis] for axis in range(len(shape))])
         return loop_nests.widened(value) if reducer == "sum" else value
 
-    kept = numbered([1 if axis in axes else extent for axis, extent in enumerate(shape)])
+    extents = numbered([1 if axis in axes else shape[axis] for axis in kept])
     over = numbered([shape[axis] for axis in axes] or [1], "k")
-    formula = term if axes else lambda *indices: term(*indices[:-1])
-    return network.add(reduce(reducer, kept, over, formula, reducer))
+    return network.add(reduce(name or reducer, extents, over, term, reducer))
 
 
 def pool(
@@ -85,20 +105,25 @@ def pool(
     reducer: Reducer,
     fill: int | None = None,
 ) -> Buffer:
-    """The sum or maximum of each window of an NHWC image. By default, padding does not count."""
-    (height, width), (rows, columns) = window_positions(ir.shape_of(x), windows), windows
-    (batch, _, _, channels), dtype = ir.shape_of(x), ir.dtype_of(x)
-    outside = identity_of(reducer, dtype) if fill is None else literal(fill, dtype)
-    padding = loop_nests.pad(x, "nyxc", {"y": rows, "x": columns}, outside)
+    """The sum or maximum of each window of an image whose channels come last.
 
-    def term(n: Expr, y: Expr, x_: Expr, c: Expr, r: Expr, s: Expr) -> Expr:
-        value = load(padding[0].buffer if padding else x, [n, rows.at(y, r), columns.at(x_, s), c])
+    By default, padding does not count.
+    """
+    sizes, rank = window_positions(ir.shape_of(x), windows), len(windows)
+    (batch, *_, channels), dtype = ir.shape_of(x), ir.dtype_of(x)
+    outside = identity_of(reducer, dtype) if fill is None else literal(fill, dtype)
+    axes, taps = loop_nests.window_letters(rank)
+    padding = loop_nests.pad(x, f"n{axes}c", dict(zip(axes, windows, strict=True)), outside)
+
+    def term(n: Expr, *indices: Expr) -> Expr:
+        at = map(Window.at, windows, indices[:rank], indices[rank + 1 :])
+        value = load(padding[0].buffer if padding else x, [n, *at, indices[rank]])
         return loop_nests.widened(value) if reducer == "sum" else value
 
-    extents = {"n": batch, "y": height, "x": width, "c": channels}
+    extents = dict(zip(f"n{axes}c", (batch, *sizes, channels), strict=True))
+    over = {tap: window.taps for tap, window in zip(taps, windows, strict=True)}
     name = "max_pool" if reducer == "max" else "avg_pool"
-    stage = reduce(name, extents, {"r": rows.taps, "s": columns.taps}, term, reducer)
-    return network.add(*padding, stage, keep_order=True)
+    return network.add(*padding, reduce(name, extents, over, term, reducer))
 
 
 def pad(network: Network, x: Buffer, amounts: Sequence[Sequence[int]], fill: float) -> Buffer:
@@ -124,6 +149,7 @@ def take_ranges(network: Network, x: Buffer, ranges: Sequence[range]) -> Buffer:
 
 
 def concat(network: Network, parts: Sequence[Buffer], axis: int) -> Buffer:
+    parts = [part for part in parts if ir.shape_of(part)[axis] != 0] or parts[:1]
     shapes = [ir.shape_of(part) for part in parts]
     starts = [0, *itertools.accumulate(shape[axis] for shape in shapes)]
 

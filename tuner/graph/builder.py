@@ -16,9 +16,9 @@ from tvm import tirx
 
 from search_spaces.ir import Buffer, Expr
 from search_spaces.sizes import is_ranged
-from search_spaces.stages import Stage
+from search_spaces.stages import Reducer, Stage
 from tuner.graph.errors import require
-from tuner.graph.formulas import new_buffer
+from tuner.graph.formulas import compute, new_buffer, numbered, reduce
 from tuner.graph.integer.scales import Array
 from tuner.graph.memory import check_fits_memory
 from tuner.graph.operator_graph import OperatorGraph, OperatorNode
@@ -70,7 +70,7 @@ class GraphBuilder:
         types = inferred if isinstance(inferred, list) else [inferred]
         results = [self._value(kind.lower(), each, f"the operator {kind}") for each in types]
         self._nodes.append(node := OperatorNode(operator, operands, tuple(results)))
-        if all(x in self._known or x in self._constant_nodes for x in operands):
+        if all(map(self.is_constant, operands)):
             self._constant_nodes |= dict.fromkeys(results, node)
         return results
 
@@ -97,6 +97,9 @@ class GraphBuilder:
     def shape(self, value: Buffer) -> Shape:
         return self._types[value].shape
 
+    def is_constant(self, value: Buffer) -> bool:
+        return value in self._known or value in self._constant_nodes
+
     def data_of(self, value: Buffer) -> Array | None:
         """The elements of a value that depends on no input. Asking does not change the graph."""
         waiting = [value] if value in self._constant_nodes else []
@@ -110,14 +113,38 @@ class GraphBuilder:
                 return None
         return self._known.get(value)
 
-    def elementwise(self, name: str, formula: Callable[..., Expr], *operands: Buffer) -> Buffer:
+    def elementwise(
+        self, name: str, formula: Callable[..., Expr], *operands: Buffer, as_relax: bool = False
+    ) -> Buffer:
         """`formula` gets an element of each operand."""
         elements = tuple(tirx.Var("element", self._types[x].dtype) for x in operands)
-        return self.add(Elementwise(name, elements, formula(*elements)), *operands)
+        return self.add(Elementwise(name, elements, formula(*elements), as_relax), *operands)
 
     def formula(self, stage: Stage) -> Buffer:
         """`stage` loads from values of this graph."""
         return self.add(Formula(stage), *stage.sources)
+
+    def compute(self, name: str, shape: Sequence[Extent], element: Callable[..., Expr]) -> Buffer:
+        """`element` gets an index for each axis, and loads from values of this graph."""
+        return self.reduce(name, shape, (), element)
+
+    def reduce(
+        self,
+        name: str,
+        shape: Sequence[Extent],
+        over: Sequence[Extent],
+        term: Callable[..., Expr],
+        reducer: Reducer = "sum",
+    ) -> Buffer:
+        """`term` gets the indices of `shape`, then those of `over`."""
+        if not over:
+            return self.formula(compute(name, numbered(shape), term))
+        return self.formula(reduce(name, numbered(shape), numbered(over, "k"), term, reducer))
+
+    def cast(self, x: Buffer, dtype: str) -> Buffer:
+        if self._types[x].dtype == dtype:
+            return x
+        return self.elementwise("cast", lambda element: tirx.Cast(dtype, element), x, as_relax=True)
 
     def reshape(self, x: Buffer, shape: Sequence[int]) -> Buffer:
         """One extent may be -1, for what is left."""

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import tvm
 from numpy.typing import NDArray
+from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, PrimFunc
-from search_spaces.stages import Stage
+from search_spaces.stages import REDUCER_NODES, Stage
 from tuner.graph.evaluator import FUNCTIONS, Evaluator, NotEvaluable, take
 from tuner.graph.formulas import task_of
 
@@ -18,7 +19,8 @@ Array = NDArray[Any]
 
 # A folded number may become a literal of a task, and so a part of its identity. Other calls are
 # left to the compiler, since NumPy may round them differently.
-NUMPY_CALLS = {"if_then_else", "sqrt", "exp", "log", "floor", "ceil", "fabs"}
+NUMPY_CALLS = {"if_then_else", "sqrt", "exp", "log", "floor", "ceil", "fabs", "isnan"}
+MOST_TERMS = 1 << 20
 
 
 class _ArrayEvaluator(Evaluator[Array]):
@@ -48,17 +50,30 @@ def fold_stage(stage: Stage, data: Mapping[Buffer, Array]) -> Array:
     shape, dtype = ir.shape_of(stage.buffer), ir.dtype_of(stage.buffer)
     if 0 in shape:
         return np.empty(shape, dtype)
+    if stage.work == 0:
+        return np.full(shape, _ArrayEvaluator(data).visit(stage.init, {}), dtype)
     try:
-        if stage.reducer:
-            raise NotEvaluable("a reduction")
-        grid = np.indices(shape, sparse=True)
+        if stage.reducer and not _is_exact(stage):
+            raise NotEvaluable("a reduction that rounds")
+        extents = [axis.extent for axis in stage.axes]
+        grid = np.indices(extents, sparse=True)
         known = {axis.var: at for axis, at in zip(stage.axes, grid, strict=True)}
         with np.errstate(all="ignore"):
-            values = _ArrayEvaluator(data).visit(stage.value, known)
-        return np.array(np.broadcast_to(values, shape), dtype, order="C")
+            values = np.broadcast_to(_ArrayEvaluator(data).visit(stage.value, known), extents)
+        if stage.reducer:
+            over = tuple(position for position, axis in enumerate(stage.axes) if axis.reduces)
+            combine = FUNCTIONS[REDUCER_NODES[stage.reducer].__name__]
+            values = combine.reduce(values, over, initial=stage.init.value)  # type: ignore[attr-defined]
+        return np.array(values, dtype, order="C")
     except NotEvaluable:
         func = task_of([*stage.sources, stage.buffer], [stage], ()).func
         return fold_function(func, [data[source] for source in stage.sources])[0]
+
+
+def _is_exact(stage: Stage) -> bool:
+    """Whether a reduction is small, and gives the same in any order, as one of sizes does."""
+    is_integer = "int" in ir.dtype_of(stage.buffer) and isinstance(stage.init, tirx.IntImm)
+    return is_integer and stage.work <= MOST_TERMS
 
 
 def fold_function(func: PrimFunc, arguments: Sequence[Array]) -> list[Array]:

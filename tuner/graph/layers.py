@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
+from search_spaces.stages import Reducer, Stage
 from tuner.graph import loop_nests
 from tuner.graph.formulas import broadcast_load, compute, literal, load, numbered, reduce
 from tuner.graph.network import Network
@@ -17,21 +19,20 @@ from tuner.graph.shapes import Window
 FEW_CHANNELS = 4
 
 
-def conv2d(
-    network: Network,
-    x: Buffer,
-    w: Buffer,
-    windows: tuple[Window, Window],
-    fill: int = 0,
+def convolution(
+    network: Network, x: Buffer, w: Buffer, windows: Sequence[Window], fill: int = 0
 ) -> Buffer:
-    """`x` and the result are NHWC, in memory too. `w` is OIHW. Padding holds `fill`."""
+    """The channels of `x` and the result come last, in memory too. `w` is (out, in, *taps).
+
+    Padding holds `fill`.
+    """
     groups = ir.shape_of(x)[-1] // ir.shape_of(w)[1]
     is_padded = any(window.before or window.after for window in windows)
     if not is_padded and ir.shape_of(x)[-1] > FEW_CHANNELS:
         x = network.row_major(x)
-    stages = loop_nests.conv2d(
-        x, w, *windows, groups=groups, fill=fill, x_axes="nyxc", result_axes="nyxk"
-    )
+    axes, taps = loop_nests.window_letters(len(windows))
+    letters = {"x_axes": f"n{axes}c", "w_axes": f"kc{taps}", "result_axes": f"n{axes}k"}
+    stages = loop_nests.convolution(x, w, windows, groups=groups, fill=fill, **letters)
     return network.add(*stages, keep_order=True)
 
 
@@ -113,3 +114,28 @@ def layer_norm(
     floor = literal(epsilon, dtype)
     spread = add("spread", rows, lambda at: tirx.sqrt(load(squares, at) / count + floor))
     return add("layer_norm", extents, normalised)
+
+
+def softmax(network: Network, x: Buffer, axis: int, *, is_log: bool = False) -> Buffer:
+    """The maximum starts from the least finite number, as a row of -inf gives NaN either way."""
+    shape, dtype = ir.shape_of(x), ir.dtype_of(x)
+    extents, rows = numbered(shape), numbered([*shape[:axis], *shape[axis + 1 :]])
+
+    def of_row(stage: Stage, at: Sequence[Expr]) -> Expr:
+        return load(stage.buffer, [*at[:axis], *at[axis + 1 :]])
+
+    def along_rows(source: Buffer, reducer: Reducer) -> Stage:
+        def term(*at: Expr) -> Expr:
+            return load(source, [*at[:axis], at[-1], *at[axis:-1]])
+
+        return reduce("softmax", rows, {"k": shape[axis]}, term, reducer)
+
+    def result(*at: Expr) -> Expr:
+        if is_log:
+            return load(x, at) - of_row(top, at) - tirx.log(of_row(total, at))
+        return load(powers.buffer, at) / of_row(total, at)
+
+    top = replace(along_rows(x, "max"), init=tirx.min_value(dtype))
+    powers = compute("softmax", extents, lambda *at: tirx.exp(load(x, at) - of_row(top, at)))
+    total = along_rows(powers.buffer, "sum")
+    return network.add(top, powers, total, compute("softmax", extents, result))

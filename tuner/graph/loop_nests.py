@@ -8,6 +8,7 @@ from tvm import tirx
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
 from search_spaces.stages import Stage
+from tuner.graph.errors import Unsupported
 from tuner.graph.formulas import broadcast_load, compute, literal, load, numbered, reduce
 from tuner.graph.shapes import Window, sum_dtype
 
@@ -38,11 +39,17 @@ def pad(x: Buffer, axes: str, windows: Mapping[str, Window], fill: Expr) -> list
     return [compute("pad", extents | grown, element)] if padded else []
 
 
-def conv2d(
+def window_letters(rank: int) -> tuple[str, str]:
+    """The letters of an image's spatial axes, and those of their taps."""
+    if rank > 4:
+        raise Unsupported(f"over {rank} axes")
+    return "uzyx"[-rank:], "pqrs"[-rank:]
+
+
+def convolution(
     x: Buffer,
     w: Buffer,
-    rows: Window,
-    columns: Window,
+    windows: Sequence[Window],
     *,
     groups: int = 1,
     fill: int = 0,
@@ -51,16 +58,18 @@ def conv2d(
     result_axes: str = "nkyx",
 ) -> list[Stage]:
     """The letters give each tensor's layout: `nyxc` is NHWC, and `krsc` is OHWI."""
+    axes, taps = window_letters(len(windows))
+    along = dict(zip(axes, windows, strict=True))
     sizes = dict(zip(x_axes, ir.shape_of(x), strict=True))
     sizes |= dict(zip(w_axes, ir.shape_of(w), strict=True))
-    sizes |= {"y": rows.positions(sizes["y"]), "x": columns.positions(sizes["x"])}
-    padding = pad(x, x_axes, {"y": rows, "x": columns}, literal(fill, ir.dtype_of(x)))
+    sizes |= {axis: window.positions(sizes[axis]) for axis, window in along.items()}
+    padding = pad(x, x_axes, along, literal(fill, ir.dtype_of(x)))
     source = padding[0].buffer if padding else x
-    summed = "rs" if groups > 1 and sizes["c"] == 1 else "crs"
+    summed = taps if groups > 1 and sizes["c"] == 1 else f"c{taps}"
 
     def product(*indices: Expr) -> Expr:
         at = {"c": 0} | dict(zip(result_axes + summed, indices, strict=True))
-        read = at | {"y": rows.at(at["y"], at["r"]), "x": columns.at(at["x"], at["s"])}
+        read = at | {a: along[a].at(at[a], at[tap]) for a, tap in zip(axes, taps, strict=True)}
         if groups > 1:
             read["c"] = at["k"] // (sizes["k"] // groups) * sizes["c"] + at["c"]
         pixel = load(source, [read[name] for name in x_axes])

@@ -75,6 +75,8 @@ class Network:
     def reshape(self, tensor: Buffer, shape: Sequence[int]) -> Buffer:
         if (data := self.data_of(tensor)) is not None:
             return self.constant(data.reshape(shape))
+        if 0 in shape:
+            return self.constant(np.empty(shape, ir.dtype_of(tensor)))
         source = self._placement(tensor)
         order = layout.order_after_reshape(source, ir.shape_of(tensor), shape)
         if order is None:
@@ -94,6 +96,8 @@ class Network:
     def call(self, func: PrimFunc, arguments: Sequence[Buffer]) -> list[Buffer]:
         """Calls a function as it is written. Its parameters after `arguments` are its results."""
         written = list(func.params)[len(arguments) :]
+        if all(0 in ir.shape_of(param) for param in written):
+            return [self.constant(np.empty(ir.shape_of(p), ir.dtype_of(p))) for p in written]
         data = [self._flow.data[tensor] for tensor in arguments if tensor in self._flow.data]
         if len(data) == len(arguments) and not _calls_foreign_code(func):
             return [self.constant(array) for array in fold_function(func, data)]
@@ -121,7 +125,7 @@ class Network:
     def _add(self, stage: Stage, keep_order: bool) -> None:
         stage = replace(stage, value=self._normal_form(stage.value))
         check_fits_memory(f"the operator {stage.name}", [stage.buffer])
-        is_empty = patterns.elements(stage.buffer) == 0
+        is_empty = patterns.points(stage) == 0
         is_constant = all(source in self._flow.data for source in stage.sources)
         if is_empty or (is_constant and self._folds):
             self._flow.data[stage.buffer] = fold_stage(stage, self._flow.data)
@@ -139,6 +143,8 @@ class Network:
 
     def _normal_form(self, value: Expr) -> Expr:
         def normal_load(element: Expr) -> Expr:
+            if 0 in ir.shape_of(element.source):  # only a branch that is never taken reads it
+                return literal(0, ir.dtype_of(element))
             data = self.data_of(element.source)
             if data is not None and data.size == 1 and element.source not in self._parameters:
                 return literal(data, ir.dtype_of(element))

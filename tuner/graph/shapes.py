@@ -1,5 +1,6 @@
 """The types of an operator graph's values, and the rules that shapes must follow."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tuner.graph.errors import Malformed, require
 #: A number, or a `search_spaces.sizes.RangedSize`, which computes like one.
 Extent: TypeAlias = int
 Shape: TypeAlias = tuple[Extent, ...]
+HALF_FLOATS = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def sum_dtype(dtype: str) -> str:
-    """Sums of narrower integers are int32."""
+    """Sums of narrower integers are int32, and those of halves are float32."""
+    if dtype in HALF_FLOATS:
+        return "float32"
     return "int32" if dtype in ("int8", "uint8", "int16") else dtype
 
 
@@ -90,12 +94,13 @@ def window_positions(shape: Shape, windows: Sequence[Window]) -> list[int]:
 
 
 def window_counts(shape: Shape, windows: Sequence[Window]) -> NDArray[np.int64]:
-    """How many pixels of an NHWC image each window holds: one number, if all hold the same."""
+    """How many pixels of an image each window holds: one number, if all hold the same."""
     counts, sizes = [], window_positions(shape, windows)
-    for w, extent, size in zip(windows, fixed(shape[1:3]), sizes, strict=True):
+    for w, extent, size in zip(windows, fixed(shape[1:-1]), sizes, strict=True):
         start = np.arange(size) * w.stride - w.before
         first, stop = -(start // w.dilation), -((start - extent) // w.dilation)
         counts.append(np.minimum(stop, w.taps) - np.maximum(first, 0))
     require(min(map(min, counts)) > 0, "a window holds nothing but padding")
-    table = np.outer(*counts)[:, :, None]
-    return table[0, 0] if (table == table[0, 0]).all() else table
+    table = functools.reduce(np.multiply.outer, counts)[..., None]
+    first = table[(0,) * len(windows)]
+    return first if (table == first).all() else table

@@ -40,9 +40,9 @@ def _conv2d(spec: Conv2dSpec) -> Graph:
     sizes = {"n": spec.n, "c": spec.c, "y": spec.h, "x": spec.w}
     x = new_buffer("x", [sizes[name] for name in axes], spec.dtype)
     w = new_buffer("w", (spec.k, spec.c // spec.groups, *spec.window), spec.dtype)
-    rows, columns = (Window(n, spec.stride, spec.dilation, spec.pad, spec.pad) for n in spec.window)
-    stages = loop_nests.conv2d(
-        x, w, rows, columns, groups=spec.groups, x_axes=axes, result_axes=axes.replace("c", "k")
+    windows = [Window(n, spec.stride, spec.dilation, spec.pad, spec.pad) for n in spec.window]
+    stages = loop_nests.convolution(
+        x, w, windows, groups=spec.groups, x_axes=axes, result_axes=axes.replace("c", "k")
     )
     return _with_epilogue(spec, [x], [w], stages, axes.index("c"))
 

@@ -24,7 +24,7 @@ def conv2d(
     """`x` is NHWC. `weights` are OIHW, less their own zero points. Padding is the real zero."""
     fits_bytes = weights.min() >= -128 and weights.max() <= 127
     stored = network.constant(weights.astype(np.int8 if fits_bytes else np.int16))
-    tensor = layers.conv2d(network, x, stored, (windows[0], windows[1]), zero_point)
+    tensor = layers.convolution(network, x, stored, windows, zero_point)
     return _with_bounds(tensor, x, zero_point, weights.reshape(len(weights), -1).T)
 
 

@@ -17,11 +17,15 @@ from tuner.graph.shapes import (
 
 @dataclass(frozen=True, eq=False)
 class Elementwise(Operator):
-    """A formula of one element of each operand, for which `elements` stand. Operands broadcast."""
+    """A formula of one element of each operand, for which `elements` stand. Operands broadcast.
+
+    `as_relax` is that of `basics.pointwise`.
+    """
 
     name: str
     elements: tuple[Var, ...]
     value: Expr
+    as_relax: bool = False
 
     def infer(self, operands: Sequence[ValueType]) -> ValueType:
         return ValueType(broadcast(*(x.shape for x in operands)), ir.dtype_of(self.value))
@@ -30,7 +34,9 @@ class Elementwise(Operator):
         def formula(*loads: Expr) -> Expr:
             return ir.substitute(self.value, dict(zip(self.elements, loads, strict=True)))
 
-        return basics.pointwise(lowering.network, self.name, formula, *operands)
+        return basics.pointwise(
+            lowering.network, self.name, formula, *operands, as_relax=self.as_relax
+        )
 
 
 @dataclass(frozen=True, eq=False)

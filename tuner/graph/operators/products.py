@@ -46,7 +46,7 @@ class Conv(Operator):
     def infer(self, operands: Sequence[ValueType]) -> ValueType:
         x, w = operands
         sizes = window_positions(x.shape, self.windows)
-        if len(sizes) > 2:
+        if len(sizes) > (2 if self.zero_points else 4):
             raise Unsupported(f"over {len(sizes)} axes")
         channels, filters, depth = fixed([x.shape[-1], *w.shape[:2]])
         groups, left = divmod(channels, depth)
@@ -61,9 +61,8 @@ class Conv(Operator):
             w = network.reshape(w, np.insert(ir.shape_of(w), 2, 1).tolist())
             image = replace(self, windows=(Window(1), *self.windows)).lower(lowering, [x, w])
             return network.reshape(image, np.delete(ir.shape_of(image), 1).tolist())
-        (rows, columns), zeros = self.windows, self.zero_points
-        if zeros is None:
-            return layers.conv2d(network, x, w, (rows, columns))
+        if (zeros := self.zero_points) is None:
+            return layers.convolution(network, x, w, self.windows)
         if (data := network.data_of(w)) is None:
             raise Unsupported("with weights computed from an input")
         weights = contractions.centred(data, zeros.weights)

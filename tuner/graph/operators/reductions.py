@@ -1,5 +1,6 @@
 """Pooling, reductions along whole axes, normalizations and softmax."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,10 +29,10 @@ from tuner.graph.shapes import (
 
 @dataclass(frozen=True, eq=False)
 class Pooling(Operator):
-    """The maximum, sum or mean of each window of an NHWC image. Padding does not count.
+    """The maximum, sum or mean of each window of an image whose channels come last.
 
-    An integer sum is that of the values less `zero_point`. An integer mean is that of the stored
-    values, with halves going away from zero.
+    Padding does not count. An integer sum is that of the values less `zero_point`. An integer mean
+    is that of the stored values, with halves going away from zero.
     """
 
     kind: Literal["max", "sum", "mean"]
@@ -43,7 +44,8 @@ class Pooling(Operator):
         sizes = window_positions(x.shape, self.windows)
         if self.kind == "mean":
             window_counts(x.shape, self.windows)
-        dtype = sum_dtype(x.dtype) if self.kind == "sum" else x.dtype
+        is_summed = self.kind == "sum" or (self.kind == "mean" and "float" in x.dtype)
+        dtype = sum_dtype(x.dtype) if is_summed else x.dtype
         return ValueType((x.shape[0], *sizes, x.shape[-1]), dtype)
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
@@ -60,13 +62,15 @@ class Pooling(Operator):
         total = basics.pool(network, x, self.windows, "sum")
         if self.kind == "sum":
             return total
-        counts = network.constant(window_counts(ir.shape_of(x), self.windows).astype(dtype))
+        counts = network.constant(
+            window_counts(ir.shape_of(x), self.windows).astype(sum_dtype(dtype))
+        )
         return basics.pointwise(network, "mean", operator.truediv, total, counts)
 
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Operator):
-    """A reduction along whole axes, which stay with an extent of 1.
+    """A reduction along whole axes, which stay with an extent of 1 if it `keeps_axes`.
 
     With `zero_point`, it is the sum of an 8-bit tensor less that.
     """
@@ -74,18 +78,42 @@ class Reduce(Operator):
     reducer: Reducer
     axes: tuple[int, ...]
     zero_point: int | None = None
+    keeps_axes: bool = True
 
     def infer(self, operands: Sequence[ValueType]) -> ValueType:
         (x,) = operands
         axes = axes_within(self.axes, len(x.shape))
-        shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+        kept = [axis for axis in range(len(x.shape)) if self.keeps_axes or axis not in axes]
+        shape = tuple(1 if axis in axes else x.shape[axis] for axis in kept)
         return ValueType(shape, sum_dtype(x.dtype) if self.reducer == "sum" else x.dtype)
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
         network, (x,) = lowering.network, operands
         if self.zero_point is None:
-            return basics.reduce_axes(network, x, self.axes, self.reducer)
+            return basics.reduce_axes(
+                network, x, self.axes, self.reducer, keeps_axes=self.keeps_axes
+            )
         return lowering.tensor_of(pooling.axis_sums(network, x, self.zero_point, self.axes))
+
+
+@dataclass(frozen=True, eq=False)
+class Mean(Operator):
+    """The mean along whole axes, in the type of their sum. That of integers rounds towards zero."""
+
+    axes: tuple[int, ...]
+    keeps_axes: bool = True
+
+    def infer(self, operands: Sequence[ValueType]) -> ValueType:
+        return Reduce("sum", self.axes, keeps_axes=self.keeps_axes).infer(operands)
+
+    def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
+        network, (x,), keeps = lowering.network, operands, self.keeps_axes
+        total = basics.reduce_axes(network, x, self.axes, "sum", keeps_axes=keeps, name="mean")
+        count, dtype = math.prod(ir.shape_of(x)[axis] for axis in self.axes), ir.dtype_of(total)
+        divisor = literal(1 if count == 0 and "int" in dtype else count, dtype)
+        return basics.pointwise(
+            network, "mean", lambda value: tirx.Div(value, divisor), total, as_relax=True
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,9 +152,14 @@ class LayerNorm(Operator):
 
 @dataclass(frozen=True, eq=False)
 class Softmax(Operator):
-    """The softmax of `beta` times a float tensor, along its last axis."""
+    """The softmax of a float tensor along an axis, or its logarithm.
 
-    beta: float = 1.0
+    With `beta`, it is LiteRT's: that of `beta` times the tensor, along the last axis.
+    """
+
+    beta: float | None = None
+    axis: int = -1
+    is_log: bool = False
 
     def infer(self, operands: Sequence[ValueType]) -> ValueType:
         require(operands[0].shape, "its input has no axis")
@@ -134,6 +167,8 @@ class Softmax(Operator):
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
         network, (x,) = lowering.network, operands
+        if self.beta is None:
+            return layers.softmax(network, x, self.axis % len(x.shape), is_log=self.is_log)
         beta = literal(self.beta, ir.dtype_of(x))
         top = basics.reduce_axes(network, x, [-1], "max")
         powers = basics.pointwise(network, "exp", lambda v, m: tirx.exp((v - m) * beta), x, top)

@@ -13,10 +13,14 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from search_spaces import ir
+from search_spaces.ir import Buffer
 from tuner.graph.errors import Unsupported, require
 from tuner.graph.integer.scales import Array
 from tuner.workloads.onnx.kernels import KERNELS
 from tuner.workloads.onnx.layer import Quantization, QuantizedLayer
+from tuner.workloads.onnx.model_file import names_read
+from tuner.workloads.onnx.node import OnnxNode
 from tuner.workloads.onnx.qoperators import QOPERATORS, spelled_out
 
 #: The type of our nodes. Their attribute `layer` is a position in `Matches.layers`.
@@ -33,16 +37,31 @@ MOVERS = {
 
 @dataclass(frozen=True)
 class Matches:
-    """The integer layers that were found, and the operators that were refused."""
+    """The integer layers that were found, and why a node is refused, by its first output."""
 
     layers: list[QuantizedLayer]
-    refused: list[str]
+    refused: dict[str, str]
+
+    def operator_of(self, node: Any) -> str:
+        return self.layers[_attributes(node)["layer"]].name
+
+    def convert(self, node: OnnxNode, *, layer: int) -> Buffer:
+        """The converter of our nodes."""
+        found, tensors = self.layers[layer], node.tensors()
+        try:
+            for tensor, quantization in zip(tensors[:2], found.inputs, strict=False):
+                is_bytes = ir.dtype_of(tensor) in ("int8", "uint8")
+                if quantization and not is_bytes and found.name != "DequantizeLinear":
+                    raise Unsupported(f"on {ir.dtype_of(tensor)}")
+            return KERNELS[found.name](node.builder, found, tensors)
+        except Unsupported as form:
+            raise Unsupported(f"quantized, {form}") from None
 
 
 def match_layers(graph: Any, opset: int) -> Matches:
     """Changes the graph. Raises Malformed for quantization data that is not valid."""
     if not any(node.op_type in QUANTIZING_OPERATORS for node in graph.node):
-        return Matches([], [])
+        return Matches([], {})
     matcher = _Matcher(graph, opset)
     nodes = matcher.rewritten()
     del graph.node[:]
@@ -62,7 +81,7 @@ class _Matcher:
     """One walk over a graph's nodes that replaces its integer layers."""
 
     def __init__(self, graph: Any, opset: int) -> None:
-        self.matches, self._opset = Matches([], []), opset
+        self.matches, self._opset = Matches([], {}), opset
         self._outputs = {output.name for output in graph.output}
         self._nodes = [part for node in graph.node for part in spelled_out(node)]
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
@@ -86,12 +105,12 @@ class _Matcher:
             try:
                 nodes += [] if self._absorbed.intersection(node.output) else self._replacing(node)
             except Unsupported as form:
-                self.matches.refused.append(f"{node.op_type} ({form})")
+                self.matches.refused[node.output[0]] = str(form)
+                nodes.append(node)
         needed, kept = set(self._outputs), []
         for node in reversed(nodes):
-            # The branches of an If read values that it does not list.
             if needed.intersection(node.output) or node.op_type != LAYER_NODE:
-                needed.update(node.input)
+                needed.update(names_read(node))
                 kept.append(node)
         return [type(node).FromString(node.SerializeToString()) for node in reversed(kept)]
 

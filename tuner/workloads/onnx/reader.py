@@ -1,54 +1,101 @@
-"""Reads an ONNX model: its float operators through TVM's Relax frontend, and its integer layers."""
+"""Reads an ONNX model into an operator graph, one node at a time, with its sizes given."""
 
-import contextlib
-import io
-import re
-import warnings
+from collections import ChainMap
 from typing import Any
 
-import onnx
-import onnx.inliner
-from onnx import external_data_helper
+from tvm import tirx
 
 from search_spaces.errors import tvm_reason
-from search_spaces.workarounds import end_block, onnx_values
 from tuner.errors import InputError
+from tuner.graph.builder import GraphBuilder
 from tuner.graph.errors import Malformed, Unsupported
 from tuner.graph.operator_graph import OperatorGraph
 from tuner.workloads.dims import check_dims_match
 from tuner.workloads.formats import WorkloadFile
-from tuner.workloads.onnx.importer import Importer
-from tuner.workloads.onnx.matching import match_layers
-from tuner.workloads.onnx.support import STANDARD_DOMAINS, check_operands, check_operators
-from tuner.workloads.refusals import check_not_mislabelled, unsupported_operators
-from tuner.workloads.relax.reader import graph_of_relax
+from tuner.workloads.onnx.converters import CONVERTERS
+from tuner.workloads.onnx.matching import LAYER_NODE, Matches, match_layers
+from tuner.workloads.onnx.model_file import constants_of, damaged, load_model, names_read
+from tuner.workloads.onnx.node import DTYPES, ForeignInput, Value, dtype_named
+from tuner.workloads.onnx.refusals import RefusedNodes, computed, name_of_node
+from tuner.workloads.onnx.table import standard
+from tuner.workloads.onnx.walk import Namespace, NodeReader
 
 LONGEST_REASON = 200
+# What NumPy, TVM and Python raise when the operands or attributes of a node do not fit together.
+_FAULTS = (Malformed, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def read(file: WorkloadFile) -> OperatorGraph:
-    where = str(file.path)
-    model = _load(file)
-    opsets = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
-    opset = max(opsets, default=1)
+    model, where, builder = load_model(file), str(file.path), GraphBuilder()
+    graph, opsets = model.graph, {standard(o.domain): o.version for o in model.opset_import}
+    named = {name for node in graph.node for name in node.output}
+    operators = ", ".join(sorted({node.op_type for node in graph.node})) or "no node"
     try:
-        matches = match_layers(model.graph, opset)
+        values: dict[str, Value] = constants_of(graph)
+    except _FAULTS as fault:
+        raise damaged(file, "a constant does not fit its shape or type") from fault
+    try:
+        matches = match_layers(graph, opsets.get("", 1))
     except Malformed as fault:
         raise _badly_quantized(where, fault) from None
-    check_operators(model.graph, where, matches.refused)
-    shapes = _input_shapes(model, file)
-    importer = Importer(shapes, matches.layers)
-    module = _to_relax(importer, model.graph, opset, where)
-    names = list(shapes), [output.name for output in model.graph.output]
-    return graph_of_relax(
-        module,
-        module["main"],
-        {},
-        where,
-        names=names,
-        keep_kernels=False,
-        externs=importer.externs,
-        origins=importer.origins(model.graph, module["main"]),
+    values |= _inputs(builder, graph, file, set(values))
+    reader = NodeReader(builder, CONVERTERS | {("", LAYER_NODE): matches.convert})
+    refused = _read_nodes(reader, graph, Namespace(ChainMap(values), opsets), matches, where)
+    if refused:
+        raise refused.error(where, graph, builder, {name: values.get(name) for name in named})
+    outputs = {output.name: values[output.name] for output in graph.output}
+    if not computed(builder, outputs):
+        raise InputError(
+            f"{where} only passes on inputs and constants, through {operators}; "
+            "give a model that computes"
+        )
+    for name, value in (*outputs.items(), *values.items()):
+        if isinstance(value, ForeignInput):
+            raise InputError(f"{where}: its input {name} holds {value.kind}; export it without")
+    try:
+        return builder.finish([(name, reader.tensor_of(x)) for name, x in outputs.items()])
+    except Unsupported as form:
+        raise InputError(f"{where} has an output {form}; leave it out with --outputs") from None
+
+
+def _read_nodes(
+    reader: NodeReader, graph: Any, space: Namespace, matches: Matches, where: str
+) -> RefusedNodes:
+    """Reading goes on where it can, so that one message names every operator that is refused."""
+    refused, outputs = RefusedNodes(), {output.name for output in graph.output}
+    for node in graph.node:
+        operator = matches.operator_of(node) if node.op_type == LAYER_NODE else ""
+        if (form := matches.refused.get(node.output[0])) or not reader.knows(node, space):
+            refused.refuse(node, form or "")
+        elif refused.blocks(node):
+            refused.skip(node)
+        else:
+            try:
+                reader.read(node, space)
+                results = {name: space.values[name] for name in filter(None, node.output)}
+                if any(isinstance(results[name], list) for name in outputs & results.keys()):
+                    raise Unsupported("with a sequence as an output of the model")
+            except Unsupported as form:
+                refused.refuse(node, str(form), operator)
+                continue
+            except _FAULTS as fault:
+                if refused:
+                    refused.skip(node)
+                    continue
+                raise _invalid(where, node, operator, fault) from fault
+            tensors = {name: x for name, x in results.items() if isinstance(x, tirx.Var)}
+            reader.builder.label(name_of_node(node), tensors)
+    return refused
+
+
+def _invalid(where: str, node: Any, quantized: str, fault: Exception) -> InputError:
+    reason = str(fault) if isinstance(fault, Malformed) else tvm_reason(fault)
+    reason = reason if len(reason) <= LONGEST_REASON else reason[:LONGEST_REASON] + "..."
+    if quantized:
+        return _badly_quantized(where, Malformed(f"a quantized {quantized} is not valid: {reason}"))
+    return InputError(
+        f"{where}: the {node.op_type} at node {name_of_node(node)} is not valid ({reason}); "
+        "check the input sizes, or export the model again"
     )
 
 
@@ -56,109 +103,50 @@ def _badly_quantized(where: str, fault: Malformed) -> InputError:
     return InputError(f"{where} has invalid quantization data: {fault}; quantize the model again")
 
 
-def _load(file: WorkloadFile) -> Any:
-    def damaged(reason: str) -> InputError:
-        return InputError(
-            f"{file.path} is not a valid ONNX model ({reason}); download or export it again"
-        )
+def _inputs(
+    builder: GraphBuilder, graph: Any, file: WorkloadFile, weights: set[str]
+) -> dict[str, Value]:
+    """A cut model has only the inputs that it still reads, and needs only their sizes."""
+    given = [value for value in graph.input if value.name not in weights]
+    shapes = {value.name: _declared_shape(value, file) for value in given}
+    if file.outputs:
+        read = {name for node in graph.node for name in names_read(node)}
+        given = [value for value in given if value.name in read]
+    needed = [n for value in given for n in shapes[value.name] if isinstance(n, str)]
+    spare = [n for shape in shapes.values() for n in shape if isinstance(n, str) and n in file.dims]
+    check_dims_match(str(file.path), [*needed, *spare], file.dims)
+    inputs: dict[str, Value] = {}
+    for value in given:
+        if (kind := _kind_of(value, file)) in DTYPES:
+            shape = [file.dims[n] if isinstance(n, str) else n for n in shapes[value.name]]
+            inputs[value.name] = builder.input(value.name, shape, kind)
+        else:
+            inputs[value.name] = ForeignInput(kind)
+    return inputs
 
+
+def _kind_of(value: Any, file: WorkloadFile) -> str:
+    if (kind := value.type.WhichOneof("value")) != "tensor_type":
+        return f"an input of {kind}".replace("_", " ")
     try:
-        model = onnx.load(file.path, format="protobuf", load_external_data=False)
-    except Exception as error:
-        check_not_mislabelled(file.path, "an ONNX model")
-        raise damaged("it cannot be parsed") from error
-    if not model.graph.output or not model.opset_import:
-        raise damaged("it is empty or cut short")
-    if fault := _first_fault(model.graph):
-        raise damaged(fault)
-    _load_weights(model, file)
-    return onnx.inliner.inline_local_functions(model) if model.functions else model
+        return dtype_named(value.type.tensor_type.elem_type)
+    except Malformed:
+        raise damaged(file, f"its input {value.name} has no element type") from None
 
 
-def _load_weights(model: Any, file: WorkloadFile) -> None:
-    try:
-        external_data_helper.load_external_data_for_model(model, str(file.path.parent))
-    except Exception as error:
-        places = {
-            entry.value
-            for tensor in model.graph.initializer
-            for entry in tensor.external_data
-            if entry.key == "location"
-        }
-        absent = sorted(place for place in places if not (file.path.parent / place).exists())
-        cause = f"{absent[0]} is missing" if absent else _reason(error)
-        raise InputError(
-            f"{file.path} keeps its weights in other files, and {cause}; "
-            "copy them, whole, into the model's folder"
-        ) from error
-
-
-def _first_fault(graph: Any) -> str | None:
-    known = {"", *(value.name for value in (*graph.input, *graph.initializer))}
-    for node in graph.node:
-        # Protobuf gives bytes for a name that is not UTF-8.
-        texts = (node.op_type, node.domain, *node.input, *node.output)
-        if not all(isinstance(text, str) and text.isprintable() for text in texts):
-            return "a name in it is garbled"
-        if missing := [name for name in node.input if name not in known]:
-            return f"a {node.op_type} reads {missing[0]!r}, which nothing before it makes"
-        known.update(node.output)
-    missing = [output.name for output in graph.output if output.name not in known]
-    return f"nothing makes the output {missing[0]!r}" if missing else None
-
-
-def _input_shapes(model: Any, file: WorkloadFile) -> dict[str, list[int]]:
+def _declared_shape(value: Any, file: WorkloadFile) -> list[int | str]:
     """An open size that has no name is called after its input and its axis: `image.0`."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    declared: dict[str, list[int | str]] = {}
-    for value in model.graph.input:
-        if value.name in weights:
-            continue
-        if not value.type.tensor_type.HasField("shape"):
-            raise InputError(
-                f"{file.path}: input {value.name} is not a tensor of known rank; "
-                "export the model with a shape for it"
-            )
-        declared[value.name] = [
-            dim.dim_value if dim.dim_value > 0 else _symbol(dim, f"{value.name}.{axis}")
-            for axis, dim in enumerate(value.type.tensor_type.shape.dim)
-        ]
-    symbols = [size for shape in declared.values() for size in shape if isinstance(size, str)]
-    check_dims_match(str(file.path), symbols, file.dims)
-    return {
-        name: [file.dims[size] if isinstance(size, str) else size for size in shape]
-        for name, shape in declared.items()
-    }
-
-
-def _symbol(dim: Any, fallback: str) -> str:
-    return fallback if dim.dim_param in ("", "?", "None", "-1") else str(dim.dim_param)
-
-
-def _to_relax(importer: Importer, graph: Any, opset: int, where: str) -> Any:
-    # The frontend prints the operator that failed, where a caller expects results.
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()) as printed:
-        warnings.simplefilter("ignore")
-        try:
-            module = importer.from_onnx(graph, opset)
-        except Exception as error:
-            # A block that is left open prints a warning when its builder is collected.
-            with contextlib.suppress(Exception):
-                end_block(importer.bb)
-            if isinstance(error, Unsupported):
-                raise unsupported_operators(where, [str(error)]) from None
-            if isinstance(error, Malformed):
-                raise _badly_quantized(where, error) from None
-            failed = re.search(r"Error converting operator (\w+)", printed.getvalue())
-            subject = f"its operator {failed[1]}" if failed else "it"
-            raise InputError(
-                f"{where}: {subject} cannot be read ({_reason(error)}); check the input sizes, "
-                "or export the model again with constants folded"
-            ) from error
-    check_operands(graph, onnx_values(importer), where)
-    return module
-
-
-def _reason(error: Exception) -> str:
-    reason = tvm_reason(error)
-    return reason if len(reason) <= LONGEST_REASON else reason[:LONGEST_REASON] + "..."
+    is_tensor = value.type.WhichOneof("value") in ("tensor_type", None)
+    if is_tensor and not value.type.tensor_type.HasField("shape"):
+        raise InputError(
+            f"{file.path}: input {value.name} is not a tensor of known rank; "
+            "export the model with a shape for it"
+        )
+    shape: list[int | str] = []
+    for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+        is_unnamed = dim.dim_param in ("", "?", "None", "-1")
+        name = f"{value.name}.{axis}" if is_unnamed else str(dim.dim_param)
+        # Some exporters write 0 for an open size, so --dim may still give one.
+        is_zero = dim.HasField("dim_value") and dim.dim_value == 0 and name not in file.dims
+        shape.append(dim.dim_value if dim.dim_value > 0 or is_zero else name)
+    return shape

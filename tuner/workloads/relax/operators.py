@@ -18,7 +18,7 @@ from tuner.graph.operators.reductions import (
     BatchNorm,
     LayerNorm,
 )
-from tuner.graph.shapes import Window, sum_dtype
+from tuner.graph.shapes import HALF_FLOATS, Window, sum_dtype
 
 LONGEST_RUNNING_SUM = 1024
 
@@ -56,19 +56,22 @@ def _convolution(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> 
         Window(taps, int(attrs.strides[i]), int(attrs.dilation[i]), *padding[i :: len(image)])
         for i, taps in enumerate(ir.shape_of(w)[2:])
     ]
-    result = builder.add(Conv(tuple(windows)), x, w)
+    result = builder.cast(builder.add(Conv(tuple(windows)), x, w), str(call.ty.dtype.dtype))
     return relaid(result, f"N{image}C", attrs.out_layout)
 
 
 def _matmul(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
-    return builder.add(MatMul(), *arguments) if _has_usual_dtypes(call, arguments) else None
+    if not _has_usual_dtypes(call, arguments):
+        return None
+    return builder.cast(builder.add(MatMul(), *arguments), str(call.ty.dtype.dtype))
 
 
 def _has_usual_dtypes(call: Any, arguments: Sequence[Any]) -> bool:
-    """Our sums have the type of their operands, or int32 for narrower integers."""
+    """Our sums have the type of their operands, or a wider one, from which a half is rounded."""
     operands = {ir.dtype_of(argument) for argument in arguments}
     summed = {sum_dtype(dtype) for dtype in operands}
-    return summed == {str(call.ty.dtype.dtype)}
+    result = str(call.ty.dtype.dtype)
+    return summed == {sum_dtype(result) if result in HALF_FLOATS else result}
 
 
 def _batch_norm(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:

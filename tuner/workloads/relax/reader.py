@@ -4,7 +4,7 @@ Each call's type is worked out anew from the values of its arguments, so a size 
 computes from other sizes is static here.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from string import digits
 from typing import Any
 
@@ -29,8 +29,6 @@ from tuner.workloads.relax.operators import OPERATORS, static_shape
 
 # A buffer for a tensor, a tuple of ints for a shape, a list for a tuple, or a scalar expression.
 Value = Any
-# Adds to a builder what a call by name stands for.
-Extern = Callable[[GraphBuilder, Sequence[Buffer]], Buffer]
 
 
 def graph_of_relax(
@@ -41,21 +39,16 @@ def graph_of_relax(
     *,
     names: tuple[Sequence[str], Sequence[str]] | None = None,
     keep_kernels: bool = True,
-    externs: Mapping[str, Extern] | None = None,
-    origins: Mapping[Any, tuple[str, str]] | None = None,
 ) -> OperatorGraph:
     """`entry` is a function of `module`. `names` are those of the inputs and of the outputs.
 
     With `keep_kernels`, the module's PrimFuncs are somebody's own work, and stay as written.
-    `origins` has the node and the tensor of another format that each variable stands for.
     """
     builder = GraphBuilder()
     shapes = [_declared_shape(param, where) for param in entry.params]
     symbols = ir.collect(shapes, tirx.Var)
     check_dims_match(where, [str(symbol.name) for symbol in symbols], dims)
     reader = _RelaxReader(builder, module, [], keep_kernels=keep_kernels)
-    reader.externs |= externs or {}
-    reader.origins = origins
     reader.values |= {symbol: index(dims[str(symbol.name)]) for symbol in symbols}
     input_names = names[0] if names else [str(param.name) for param in entry.params]
     try:
@@ -108,8 +101,6 @@ class _RelaxReader:
         keep_kernels: bool = False,
     ) -> None:
         self.values: dict[Any, Value] = {}
-        self.externs: dict[str, Extern] = {}
-        self.origins: Mapping[Any, tuple[str, str]] | None = {}
         self.refused = refused
         self._builder = builder
         self._module = module
@@ -171,12 +162,9 @@ class _RelaxReader:
                 self.values[binding.var] = self._builder.input("unread", shape, dtype)
 
     def _label(self, var: Any) -> None:
-        own = str(var.name), str(var.name)
-        if found := own if self.origins is None else self.origins.get(var):
-            value = self.values[var]
-            self._builder.label(
-                found[0], {found[1]: value} if found[1] and _is_tensor(value) else {}
-            )
+        if not self._operator:
+            name, value = str(var.name), self.values[var]
+            self._builder.label(name, {name: value} if _is_tensor(value) else {})
 
     def _bind(self, var: Any, value: Value) -> None:
         """Also binds the symbolic sizes that the variable's type names."""
@@ -206,11 +194,7 @@ class _RelaxReader:
         if name == "call_tir":
             return self._call_tir(call)
         if name.startswith("call_"):
-            symbol = str(getattr(call.args[0], "global_symbol", name))
-            if symbol not in self.externs:
-                raise _Unreadable(self._operator or symbol)
-            tensors = [self.value_of(argument) for argument in list(call.args)[1:]]
-            return self.externs[symbol](self._builder, tensors)
+            raise _Unreadable(self._operator or str(getattr(call.args[0], "global_symbol", name)))
         return self._call_operator(name, call, [self.value_of(argument) for argument in call.args])
 
     def _call_operator(self, name: str, call: Any, arguments: list[Value]) -> Value:

@@ -156,8 +156,8 @@ def test_nothing_quantized_runs_in_float(tmp_path):
         ("MatMulInteger", [6, w], {}),
     ]
     assert (
-        "operators: Cos (quantized), MatMul (with quantized weights and float inputs), "
-        "MatMulInteger;"
+        "operators: Cos (quantized) at node v5, "
+        "MatMul (with quantized weights and float inputs) at node v2, MatMulInteger at node v7;"
     ) in refusal(save(tmp_path / "m.onnx", (2, 4), *steps))
 
 

@@ -69,7 +69,7 @@ def test_residual_blocks_fuse_and_share_their_tasks(tmp_path, checked_onnx):
     x = m.Gemm(m.Flatten(m.GlobalAveragePool(x)), m.weights(5, 8), m.weights(5), transB=1)
     assert tasks_of(checked_onnx(m.save(tmp_path, x), {"batch": 1})) == {
         "conv2d 3x3 3->8 12x12 +bias+relu": 1,
-        "max_pool2d 12x12x8": 1,
+        "max_pool 12x12x8": 1,
         "conv2d 3x3 8->8 6x6 +bias+relu": 2,
         "conv2d 3x3 8->8 6x6 +bias+add+relu": 2,
         "mean 6x6x8": 1,
@@ -79,7 +79,7 @@ def test_residual_blocks_fuse_and_share_their_tasks(tmp_path, checked_onnx):
     records = load_workload(tmp_path / "model.onnx", {"batch": 1}).source.tasks
     assert [record.workload_id for record, _ in records] == [
         "w1-bf3510fe868d83854eaafee2",
-        "w1-e8d61c8c425ec10ea35a5870",
+        "w1-fb0f8c5759c2bcd29f2ab569",
         "w1-88c0b2358d2907bb83668adb",
         "w1-b95e65feb4be256aef404039",
         "w1-f5dc820a8aa91583c0011d74",
@@ -258,7 +258,7 @@ def test_symbolic_sizes_must_be_set_and_must_exist(tmp_path, capfd):
     path = m.save(tmp_path, m.MatMul("x", m.weights(4, 4)))
     assert_refused(path, "add --dim batch_size=N --dim x.1=N", capfd)
     assert_refused(path, "called 'batch'; did you mean batch_size?", capfd, batch=1)
-    assert_refused(path, "its operator MatMul cannot be read", capfd, batch_size=1, **{"x.1": 5})
+    assert_refused(path, "(1, 5) and (4, 4) cannot be", capfd, batch_size=1, **{"x.1": 5})
     assert_refused(path, "GiB of memory", capfd, batch_size=2**31 - 1, **{"x.1": 4})
     assert tasks_of(load_workload(path, {"batch_size": 2, "x.1": 4})) == {"matmul 2x4x4": 1}
 
@@ -289,31 +289,15 @@ def test_external_weights_are_read_or_missed(tmp_path, capfd, checked_onnx):
 def test_unsupported_operators_are_listed_at_once(tmp_path, capfd):
     m = Model(x=[4, 4])
     path = m.save(tmp_path, m.Relu(m.Det("x"), domain="acme"), m.NonZero("x"), m.Det("x"))
-    assert_refused(path, "unsupported operators: Det, NonZero, acme.Relu;", capfd)
-
-
-@pytest.mark.parametrize(
-    ("op", "operands", "attributes"),
-    [
-        ("Resize", ["", [1.0, 1.0, 0.6, 0.6]], {"mode": "linear"}),
-        ("Resize", ["", [1.0, 1.0, 0.5, 0.5]], {"mode": "linear", "antialias": 1}),
-        ("Pad", [[0, 0, -1, 0, 0, 0, 2, 0]], {"mode": "wrap"}),
-        ("MaxPool", [], {"kernel_shape": [3, 3], "strides": [3, 3], "auto_pad": "SAME_LOWER"}),
-        ("IsInf", [], {"detect_negative": 0}),
-        ("MaxPool", [], {"kernel_shape": [2, 2], "dilations": [2, 2], "auto_pad": "SAME_UPPER"}),
-    ],
-)
-def test_what_the_frontend_would_get_wrong_is_refused(tmp_path, capfd, op, operands, attributes):
-    m = Model(opset=19, x=[1, 1, 4, 4])
-    path = m.save(tmp_path, getattr(m, op)("x", *operands, **attributes))
-    assert_refused(path, f"unsupported operators: {op} (", capfd)
+    assert_refused(path, "unsupported operators: Det at node Det/0.0 and 1 more, NonZero (", capfd)
+    assert_refused(path, "at node NonZero/2.0, acme.Relu at node Relu/1.0; replace them", capfd)
 
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_an_image_smaller_than_a_window_is_refused(tmp_path, capfd, size):
     m = Model(x=[1, 1, "h", 4])
     path = m.save(tmp_path, m.Conv("x", m.weights(1, 1, 3, 3)))
-    assert_refused(path, "conv2d is smaller than its window", capfd, h=size)
+    assert_refused(path, "is smaller than its window); check the input sizes", capfd, h=size)
 
 
 def test_a_model_that_computes_nothing_is_refused(tmp_path, capfd):
@@ -324,5 +308,6 @@ def test_a_model_that_computes_nothing_is_refused(tmp_path, capfd):
 def test_a_missing_extra_names_its_command(tmp_path, capfd, monkeypatch):
     path = Model(x=[2]).save(tmp_path, "x")
     monkeypatch.setitem(sys.modules, "onnx", None)
-    monkeypatch.delitem(sys.modules, "tuner.workloads.onnx.reader", raising=False)
+    for name in [name for name in sys.modules if name.startswith("tuner.workloads.onnx.")]:
+        monkeypatch.delitem(sys.modules, name)
     assert_refused(path, "pip install '.[onnx]'", capfd)
