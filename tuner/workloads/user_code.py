@@ -27,7 +27,7 @@ def import_file(path: Path) -> ModuleType:
     if name in sys.modules:
         return sys.modules[name]
     # TVMScript takes a file's name only as Unicode, which a path need not be under LC_ALL=C.
-    origin = bytes(path.resolve()).decode(errors="replace")
+    origin = str(path.resolve()).encode(errors="backslashreplace").decode()
     spec = importlib.util.spec_from_file_location(
         name, origin, loader=SourceFileLoader(name, origin)
     )
