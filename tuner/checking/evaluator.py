@@ -57,6 +57,7 @@ def evaluate(
 ) -> dict[int, BoundedValue]:
     """Each output, with every rounding error taken `slack` times. Raises NotEvaluable.
 
+    A `slack` of 0 gives no bounds, and rounds each value but a sum's terms to its own type.
     `worst_case` is for inputs that are not random: a sum's errors may then all have one sign, and
     a signed integer may overflow. With `sample`, an output has only the elements that it selects.
     """
@@ -182,6 +183,8 @@ class _StageEvaluator(Evaluator[BoundedValue]):
             values = [part.value for part in parts]
             if is_float(self.dtype):
                 value[at] += self._contract(values, box)
+                if not self.slack:
+                    continue
                 magnitude[at] += self._contract([np.abs(each) for each in values], box)
                 grain = grain and min(grain, grain_of(values))
                 if alike_pairs < self.length**2:
@@ -194,6 +197,8 @@ class _StageEvaluator(Evaluator[BoundedValue]):
                     error[at] += self._contract([part.error, *others], box)
         if not is_float(self.dtype):
             return BoundedValue(value, error)
+        if not self.slack:
+            return _as_stored(value, self.dtype)
         reach = (magnitude + np.abs(value)) / 2
         own = sum_error(self.length, self.dtype, reach, alike_pairs)
         error += self.slack * np.where(is_exact(self.dtype, reach, grain) & (error == 0), 0, own)
@@ -241,9 +246,11 @@ class _StageEvaluator(Evaluator[BoundedValue]):
         return self.visit(expr, names)
 
     def literal(self, number: float, dtype: str) -> BoundedValue:
-        return BoundedValue(widened(np.asarray(number).astype(numpy_type(dtype)), dtype))
+        return _as_stored(number, dtype)
 
     def apply(self, name: str, operands: list[BoundedValue], dtype: str) -> BoundedValue:
+        if not self.slack:
+            return _as_stored(FUNCTIONS[name](*(each.value for each in operands)), dtype)
         found = propagate(lambda *values: widened(FUNCTIONS[name](*values), dtype), operands)
         if operands and is_float(operands[0].value.dtype):
             found = undefined_where(found, left_open(name, operands))
@@ -272,15 +279,21 @@ class _StageEvaluator(Evaluator[BoundedValue]):
         return BoundedValue(found.value, add_errors(found.error, error))
 
     def cast(self, operand: BoundedValue, source: str, dtype: str) -> BoundedValue:
+        if not self.slack:
+            return _as_stored(operand.value, dtype)
         found = propagate(lambda value: widened(value, dtype), [operand])
         if is_float(source) and "int" in dtype:
             limits, whole = np.iinfo(dtype), np.trunc(operand.value)
             return undefined_where(found, ~((limits.min <= whole) & (whole <= limits.max)))
         if is_float(dtype) and operand.error is None:
             # A conversion is correctly rounded, so an exact operand has one right result.
-            return BoundedValue(widened(found.value.astype(numpy_type(dtype)), dtype))
+            return _as_stored(found.value, dtype)
         widens = is_float(source) and is_float(dtype) and epsilon(dtype) <= epsilon(source)
         return rounded(found, dtype, 0 if widens else self.slack)
+
+
+def _as_stored(values: Any, dtype: str) -> BoundedValue:
+    return BoundedValue(widened(np.asarray(values).astype(numpy_type(dtype), copy=False), dtype))
 
 
 def _take_quickly(array: Array, at: Sequence[Array]) -> Array:

@@ -6,6 +6,7 @@ gone another way, and must agree within one node's bound. Then the export's outp
 closely, or else differ by no more than the model makes of a little noise in every tensor.
 """
 
+import reprlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -36,6 +37,9 @@ RunExport: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
 _STYLES: tuple[InputStyle, ...] = ("random", "smooth")
 #: A tie that went the other way is gone with other inputs, and a fault is not.
 _TRIES = 3
+#: A converter names a fused tensor after all that went into it.
+_NAMES = reprlib.Repr()
+_NAMES.maxstring = 80
 
 
 class ModelDiffers(Exception):
@@ -64,7 +68,7 @@ class ModelComparison:
         self._operators, self._graph, self._runtime = operators, graph, runtime
         self._context = PassContext(sizes=sizes)
         self._inputs: dict[str, Array] = {}
-        self._has_nan = False
+        self._has_nan = self._is_undefined = False
         self._suspect: str | None = None
         self._seen: dict[Segment, float] = {}
 
@@ -83,6 +87,7 @@ class ModelComparison:
     def check_export(self, run_export: RunExport) -> None:
         for style in _STYLES:
             self._run_runtime(style, 0)
+            self._has_nan = self._is_undefined = False
             for segment in self._segments:
                 self._check_node(segment)
             for attempt in range(1, _TRIES + 1):
@@ -137,7 +142,7 @@ class ModelComparison:
         # Runtimes do not agree with themselves on what a NaN does in a maximum or a comparison.
         has_nan = any(is_float(x.dtype) and np.isnan(x).any() for x in sources)
         self._has_nan |= has_nan
-        if not theirs.size or (has_nan and not is_float(theirs.dtype)):
+        if not theirs.size:
             return
         shape, parts = bounded_result(segment.graph, list(map(_as_rounded, sources)), BRIEF_EFFORT)
         largest = max(map(_largest, sources))
@@ -146,10 +151,14 @@ class ModelComparison:
             usual = self._usual_error(segment, ours.value, largest)
             error = usual if ours.error is None else usual + ours.error
             if has_nan:
-                error = np.where(np.isnan(got) | np.isnan(ours.value), np.inf, error)
+                is_number = is_float(theirs.dtype) & ~np.isnan(got) & ~np.isnan(ours.value)
+                error = np.where(is_number, error, np.inf)
             if (wrong := _beyond(got, ours.value, error)).any():
                 text = _describe(segment.name, wrong, theirs, shape, part, error)
                 raise ModelDiffers(f"{where}: {text}")
+            # An integer may be anything after an overflow, or a cast of a float out of its range.
+            is_open = np.isinf(error) & (got != ours.value)
+            self._is_undefined |= not is_float(theirs.dtype) and bool(is_open.any())
             with np.errstate(all="ignore"):
                 seen = _largest(distance(got, ours.value))
             seen = min(seen, tolerance.LARGEST_NOISE * max(largest, _largest(got)))
@@ -179,7 +188,7 @@ class ModelComparison:
                 found, right = (f"{each.dtype}{list(each.shape)}" for each in (got, theirs))
                 return f"{self._maker_of(name)} differs: {name!r} is {found}, not {right}", True
             found = tolerance.excess(got, theirs, ignore_nan=self._has_nan)
-            if not found.any() or (self._has_nan and not is_float(got.dtype)):
+            if not found.any() or self._is_undefined:
                 continue
             if not noisy:
                 noisy, is_exact = self._run_with_noise()
@@ -258,6 +267,6 @@ def _describe(
     style = ".7g" if is_float(theirs.dtype) else ""
     within = f" within {error[at]:.2g}" if error[at] else ""
     return (
-        f"{int(wrong.sum()):,} of {wrong.size:,} compared elements of {name!r} are wrong; "
-        f"at {index} we give {ours:{style}}, not {right:{style}}{within}"
+        f"{int(wrong.sum()):,} of {wrong.size:,} compared elements of {_NAMES.repr(name)} "
+        f"are wrong; at {index} we give {ours:{style}}, not {right:{style}}{within}"
     )

@@ -94,11 +94,11 @@ def variable_values(graph: OperatorGraph) -> Collection[Buffer]:
 
 
 def evaluate_graph(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    """The outputs, with each step computed in NumPy and rounded once."""
+    """The outputs, with each step computed in NumPy and rounded as a kernel might."""
     known = {tensor: BoundedValue(x) for tensor, x in zip(graph.inputs, inputs, strict=True)}
     for step in graph.steps:
         given = {i: _read(known, step.tensors[i]) for i in step.task.inputs}
-        for part in _step_parts(step.task, given, _WHOLE):
+        for part in _step_parts(step.task, given, _WHOLE, 0):
             tensor = step.tensors[part.position]
             known[tensor.storage] = BoundedValue(_stored(part.wanted.value, tensor.dtype))
     return [_read(known, tensor).value for tensor in graph.outputs]
@@ -115,7 +115,7 @@ def bounded_result(
     for step in graph.steps:
         given = {i: _read(known, step.tensors[i]) for i in step.task.inputs}
         last = [i for i in step.task.outputs if step.tensors[i].storage is output.storage]
-        parts = _step_parts(step.task, given, effort if last else _WHOLE)
+        parts = _step_parts(step.task, given, effort if last else _WHOLE, _SLACK)
         if last:
             return step.tensors[last[0]].shape, [part for part in parts if part.position in last]
         known |= {step.tensors[part.position].storage: part.wanted for part in parts}
@@ -123,14 +123,14 @@ def bounded_result(
 
 
 def _step_parts(
-    task: Task, given: Mapping[int, BoundedValue], effort: Effort
+    task: Task, given: Mapping[int, BoundedValue], effort: Effort, slack: float
 ) -> Sequence[OutputPart]:
     try:
-        return output_parts(task, given, _SLACK, worst_case=True, effort=effort)
+        return output_parts(task, given, slack, worst_case=True, effort=effort)
     except NotEvaluable:
         params = task.func.params
         arrays = {i: _stored(each.value, ir.dtype_of(params[i])) for i, each in given.items()}
-        return expect(task, arrays, worst_case=True).estimates(_SLACK)
+        return expect(task, arrays, worst_case=True).estimates(slack)
 
 
 def _read(known: Mapping[Tensor, BoundedValue], tensor: Tensor) -> BoundedValue:

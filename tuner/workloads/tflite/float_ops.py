@@ -12,7 +12,7 @@ from tuner.graph.basics import clamped
 from tuner.graph.errors import require
 from tuner.graph.formulas import literal
 from tuner.graph.operators.general import Clip
-from tuner.graph.operators.products import BiasAdd, Conv, MatMul
+from tuner.graph.operators.products import BiasAdd, MatMul
 from tuner.graph.operators.reductions import (
     Pooling,
     Reduce,
@@ -37,8 +37,7 @@ def _with_bias(op: TfliteOperation, x: Buffer) -> Buffer:
 
 
 def _convolution(op: TfliteOperation) -> Buffer:
-    w = op.filters()
-    return _with_bias(op, op.builder.add(Conv(op.windows(ir.shape_of(w)[2:])), op.tensor(0), w))
+    return _with_bias(op, op.convolution())
 
 
 def _fully_connected(op: TfliteOperation) -> Buffer:
@@ -79,7 +78,9 @@ def _elementwise(formula: Callable[..., Expr], count: int) -> Converter:
 
 _UNARY: dict[str, Callable[[TfliteOperation, Expr], Expr]] = {
     "ABS": lambda op, x: tirx.abs(x),
+    "CEIL": lambda op, x: tirx.ceil(x),
     "EXP": lambda op, x: tirx.exp(x),
+    "FLOOR": lambda op, x: tirx.floor(x),
     "GELU": _gelu,
     "HARD_SWISH": lambda op, x: x * clamped(x + _number(3), 0, 6) * _number(1 / 6),
     "LEAKY_RELU": lambda op, x: tirx.Select(x > 0, x, x * _number(op.option("Alpha"))),
@@ -94,6 +95,7 @@ _UNARY: dict[str, Callable[[TfliteOperation, Expr], Expr]] = {
 _BINARY: dict[str, Callable[[TfliteOperation, Expr, Expr], Expr]] = {
     "ADD": lambda op, a, b: a + b,
     "DIV": lambda op, a, b: a / b,
+    "FLOOR_DIV": lambda op, a, b: tirx.floor(a / b),
     "MUL": lambda op, a, b: a * b,
     "PRELU": lambda op, x, slope: tirx.Max(x, _number(0)) + tirx.Min(x, _number(0)) * slope,
     "SQUARED_DIFFERENCE": lambda op, a, b: (a - b) * (a - b),
@@ -109,6 +111,7 @@ CONVERTERS: dict[str, Converter] = {
     "MEAN": _sum_or_mean,
     "SOFTMAX": lambda op: op.builder.add(Softmax(op.option("Beta")), op.tensor(0)),
     "SUM": _sum_or_mean,
+    "TRANSPOSE_CONV": _convolution,
     **dict.fromkeys(ACTIVATION_BOUNDS.keys() - {"NONE"}, lambda op: _activated(op, op.tensor(0))),
     **{name: _elementwise(formula, 1) for name, formula in _UNARY.items()},
     **{name: _elementwise(formula, 2) for name, formula in _BINARY.items()},

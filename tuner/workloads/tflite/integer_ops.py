@@ -14,7 +14,7 @@ from search_spaces.ir import Buffer
 from tuner.graph.errors import Unsupported, require
 from tuner.graph.integer.scales import Array, OutputQuantization, Scale, round_away
 from tuner.graph.operators.general import Clip
-from tuner.graph.operators.products import BiasAdd, Conv, MatMul, ZeroPoints
+from tuner.graph.operators.products import BiasAdd, MatMul, ZeroPoints
 from tuner.graph.operators.quantization import (
     Addend,
     Dequantize,
@@ -73,17 +73,13 @@ def _with_bias(op: TfliteOperation, sums: Buffer) -> Buffer:
     return op.builder.add(BiasAdd(), sums, op.builder.constant(bias.ravel()))
 
 
-def _product_factor(op: TfliteOperation, precision: str) -> Array:
-    product = np.multiply(op.operand(0).scale, op.operand(1).scales, dtype=precision)
-    return np.asarray(product.astype(np.float64) / op.result.scale)
+def _product_factor(op: TfliteOperation) -> Array:
+    return np.multiply(op.operand(0).scale, op.operand(1).scales, dtype="float64") / op.result.scale
 
 
 def _convolution(op: TfliteOperation) -> Buffer:
-    zero_points = _zero_points(op, 0 if op.info.name == "CONV_2D" else 3)
-    x, w = op.operand(0), op.filters()
-    sums = op.builder.add(Conv(op.windows(ir.shape_of(w)[2:]), zero_points), op.tensor(0), w)
-    factor = _product_factor(op, "float32" if x.dtype == "uint8" else "float64")
-    return _rescaled(op, _with_bias(op, sums), factor)
+    sums = op.convolution(_zero_points(op, 3 if op.info.name == "DEPTHWISE_CONV_2D" else 0))
+    return _rescaled(op, _with_bias(op, sums), _product_factor(op))
 
 
 def _fully_connected(op: TfliteOperation) -> Buffer:
@@ -93,7 +89,7 @@ def _fully_connected(op: TfliteOperation) -> Buffer:
     else:
         zero_points = _zero_points(op, 0)
     sums = _with_bias(op, op.builder.add(MatMul(zero_points), rows, columns))
-    return op.builder.add(Requantize(_product_factor(op, "float64"), _output(op)), sums)
+    return op.builder.add(Requantize(_product_factor(op), _output(op)), sums)
 
 
 def _batch_matmul(op: TfliteOperation) -> Buffer:
@@ -101,7 +97,7 @@ def _batch_matmul(op: TfliteOperation) -> Buffer:
         raise Unsupported("with a scale for each channel")
     zero_points = ZeroPoints(op.operand(0).zero_point, op.operand(1).zero_point)
     sums = op.builder.add(MatMul(zero_points), *op.matrices())
-    return _rescaled(op, sums, _product_factor(op, "float32"))
+    return _rescaled(op, sums, _product_factor(op))
 
 
 def _add_or_sub(op: TfliteOperation) -> Buffer:
@@ -198,6 +194,7 @@ CONVERTERS: dict[str, Converter] = {
     "SOFTMAX": _softmax,
     "SUB": _add_or_sub,
     "SUM": _sum_or_mean,
+    "TRANSPOSE_CONV": _convolution,
     **dict.fromkeys(ACTIVATION_BOUNDS.keys() - {"NONE"}, _relu),
     **dict.fromkeys(tables.TABLES, _table),
 }

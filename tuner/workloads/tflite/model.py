@@ -47,7 +47,10 @@ class TensorInfo:
 
 @dataclass(frozen=True, eq=False)
 class OperatorInfo:
-    """An operator of the file. A missing input is None. `options` have the schema's names."""
+    """An operator of the file. A missing input is None. `options` have the schema's names.
+
+    The inputs of `TRANSPOSE_CONV` are put in a convolution's order, with the result's shape last.
+    """
 
     name: str
     inputs: tuple[TensorInfo | None, ...]
@@ -113,6 +116,8 @@ class _Decoder:
         inputs = [
             None if i == -1 else self._tensor(i) for i in _vector(operator, "Inputs").tolist()
         ]
+        if name == "TRANSPOSE_CONV":
+            inputs = [[*inputs, None][i] for i in (2, 1, 3, 0)]
         others = (self._tensors_in(operator, field) for field in ("Outputs", "Intermediates"))
         outputs, intermediates = others
         return OperatorInfo(name, tuple(inputs), outputs, intermediates, _options(operator))

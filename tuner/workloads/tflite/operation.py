@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import tflite
@@ -12,6 +12,8 @@ from search_spaces.ir import Buffer
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.errors import Malformed, Unsupported, require
 from tuner.graph.integer.scales import Array
+from tuner.graph.operators.products import Conv, ZeroPoints
+from tuner.graph.operators.transposed import ConvTranspose
 from tuner.graph.shapes import Window, axes_within, check_product
 from tuner.workloads.tflite.model import OperatorInfo, TensorInfo, names_in
 
@@ -82,9 +84,29 @@ class TfliteOperation:
         """Over the first input. A pooling has its `taps` among its options."""
         taps = taps or (self.option("FilterHeight"), self.option("FilterWidth"))
         require(len(self.shape(0)) == 4, f"its input {self.shape(0)} is not an image")
+        return self._windows(taps, self.shape(0)[1:3])
 
+    def convolution(self, zero_points: ZeroPoints | None = None) -> Buffer:
+        """The sums of a convolution of any kind, without its bias."""
+        x, w = self.tensor(0), self._filters()
+        taps = ir.shape_of(w)[2:]
+        if self.info.name != "TRANSPOSE_CONV":
+            return self.builder.add(Conv(self.windows(taps), zero_points), x, w)
+        shape = self.integers(3, "a shape")
+        is_image = len(shape) == len(self.shape(0)) == 4 and min(shape[1:]) > 0
+        require(is_image, "its input or its result is not an image")
+        # The padding is that of the convolution which leads back from the result.
+        windows = [
+            replace(each, after=(extent - 1) * each.stride + each.taps - each.before - size)
+            for each, extent, size in zip(
+                self._windows(taps, shape[1:3]), self.shape(0)[1:3], shape[1:3], strict=True
+            )
+        ]
+        return self.builder.add(ConvTranspose(tuple(windows), zero_points), x, w)
+
+    def _windows(self, taps: Sequence[int], extents: Sequence[int]) -> tuple[Window, Window]:
         def window(axis: int, letter: str) -> Window:
-            stride, extent = self.option(f"Stride{letter}"), self.shape(0)[1 + axis]
+            stride, extent = self.option(f"Stride{letter}"), extents[axis]
             dilation = self.option(f"Dilation{letter}Factor", 1)
             require(stride > 0, "its stride is not positive")
             reach = (extent - 1) // stride * stride + (taps[axis] - 1) * dilation + 1
@@ -93,11 +115,11 @@ class TfliteOperation:
 
         return window(0, "H"), window(1, "W")
 
-    def filters(self) -> Buffer:
+    def _filters(self) -> Buffer:
         """A convolution's weights as OIHW."""
         weights = self.constant(1, "weights")
         require(weights.ndim == 4, f"its weights {weights.shape} do not have 4 axes")
-        order = (0, 3, 1, 2) if self.info.name == "CONV_2D" else (3, 0, 1, 2)
+        order = (3, 0, 1, 2) if self.info.name == "DEPTHWISE_CONV_2D" else (0, 3, 1, 2)
         return self.builder.constant(weights.transpose(order))
 
     def rows(self) -> Buffer:

@@ -11,7 +11,16 @@ from tuner.graph.operator_graph import OperatorGraph
 from tuner.workloads.dims import check_dims_match
 from tuner.workloads.formats import WorkloadFile
 from tuner.workloads.refusals import unsupported_operators
-from tuner.workloads.tflite import float_ops, integer_ops, lstm, movement
+from tuner.workloads.tflite import (
+    float_lstm,
+    float_ops,
+    indexing,
+    integer_ops,
+    lstm,
+    movement,
+    resizing,
+    wide_integer_ops,
+)
 from tuner.workloads.tflite.model import (
     NUMPY_TYPES,
     OperatorInfo,
@@ -24,12 +33,19 @@ from tuner.workloads.tflite.operation import Converter, TfliteOperation
 
 BYTES = {"int8", "uint8"}
 # These have a second input whose scales may differ by channel, and an int32 bias.
-WEIGHTED = ("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+WEIGHTED = ("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 CONVERSIONS = {
     "QUANTIZE": ({"float32", *BYTES}, BYTES),
     "DEQUANTIZE": ({"float16", *BYTES}, {"float32"}),
 }
-KNOWN = {*movement.CONVERTERS, *float_ops.CONVERTERS, *integer_ops.CONVERTERS, lstm.NAME}
+ANY_TYPE = {**movement.CONVERTERS, **indexing.CONVERTERS, **resizing.CONVERTERS}
+KNOWN = {
+    *ANY_TYPE,
+    *float_ops.CONVERTERS,
+    *integer_ops.CONVERTERS,
+    *wide_integer_ops.CONVERTERS,
+    lstm.NAME,
+}
 
 
 def read(file: WorkloadFile) -> OperatorGraph:
@@ -111,10 +127,13 @@ def _converter(op: TfliteOperation) -> Converter:
         if tensor.is_state and not (info.name == lstm.NAME and tensor in info.inputs[lstm.STATE :]):
             raise Unsupported("with a variable")
     if info.name == lstm.NAME:
-        return lstm.convert
-    if info.name in movement.CONVERTERS:
-        return movement.CONVERTERS[info.name]
+        return float_lstm.convert if op.operand(0).dtype == "float32" else lstm.convert
+    if info.name in ANY_TYPE:
+        return ANY_TYPE[info.name]
     types = [tensor.dtype for tensor in _computed_on(info)]
+    is_wide = len(set(types)) == 1 and types[0] in wide_integer_ops.TYPES
+    if is_wide and info.name in wide_integer_ops.CONVERTERS:
+        return wide_integer_ops.CONVERTERS[info.name]
     if info.name in CONVERSIONS:
         is_integer = all(t in ts for t, ts in zip(types[-2:], CONVERSIONS[info.name], strict=True))
     elif set(types) == {"float32"} and info.name in float_ops.CONVERTERS:

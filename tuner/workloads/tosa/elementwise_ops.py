@@ -53,6 +53,13 @@ def _elementwise(
     return convert
 
 
+def _extreme(node: Callable[[Expr, Expr], Expr]) -> Converter:
+    def of_numbers(a: Expr, b: Expr) -> Expr:
+        return tirx.Select(tirx.isnan(a), b, tirx.Select(tirx.isnan(b), a, node(a, b)))
+
+    return lambda op: _elementwise(of_numbers if op.ignores_nan else node, 2, NUMBERS)(op)
+
+
 def _mul(op: TosaOperation) -> Buffer:
     op.accept_types(FLOATS * 3, *((dtype, dtype, "int32") for dtype in INTEGERS))
     shift = op.integer("shift", 2, 0)
@@ -95,6 +102,11 @@ def _clamp(op: TosaOperation) -> Buffer:
     require(all(isinstance(bound, int | float) for bound in bounds), "a bound is not a number")
     low, high = map(as_float, bounds) if op.is_float else bounds
     require(low <= high, f"its bounds {low} and {high} are the wrong way round")
+    if op.ignores_nan:
+        least = literal(np.float32(low), op.dtype)
+        return op.builder.elementwise(
+            "clip", lambda x: tirx.Select(tirx.isnan(x), least, clamped(x, low, high)), op.tensor(0)
+        )
     if op.is_float:
         return op.builder.add(Clip(low, high), op.tensor(0))
     return op.builder.add(
@@ -141,7 +153,8 @@ def _reduction(reducer: Reducer) -> Converter:
         if reducer == "sum" and op.dtype not in ("int32", *FLOATS):
             raise Unsupported(f"on {op.dtype}")
         op.accept_types(*((dtype, dtype) for dtype in NUMBERS))
-        return op.builder.add(Reduce(reducer, (op.integer("axis"),)), op.tensor(0))
+        reduction = Reduce(reducer, (op.integer("axis"),))
+        return op.extreme(reduction, reducer)
 
     return convert
 
@@ -174,8 +187,8 @@ CONVERTERS: dict[str, Converter] = {
     "logical_right_shift": _elementwise(
         lambda x, n: _wrapping(operator.rshift)(x, _places(n)), 2, INTEGERS
     ),
-    "maximum": _elementwise(tirx.Max, 2, NUMBERS),
-    "minimum": _elementwise(tirx.Min, 2, NUMBERS),
+    "maximum": _extreme(tirx.Max),
+    "minimum": _extreme(tirx.Min),
     "mul": _mul,
     "negate": _negate,
     "reduce_max": _reduction("max"),

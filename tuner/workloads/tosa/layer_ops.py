@@ -73,7 +73,7 @@ def _average_pool(op: TosaOperation) -> Buffer:
 
 def _max_pool(op: TosaOperation) -> Buffer:
     op.accept_types(*((dtype, dtype) for dtype in ("float32", "int8", "int16")))
-    return op.builder.add(Pooling("max", op.windows(op.integers("kernel"))), op.tensor(0))
+    return op.extreme(Pooling("max", op.windows(op.integers("kernel"))), "max")
 
 
 def _scale_of(op: TosaOperation) -> Scale:

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
+from search_spaces.stages import Reducer
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.errors import Unsupported, require
+from tuner.graph.formulas import identity_of, literal
 from tuner.graph.integer.scales import Array
+from tuner.graph.operators.base import Operator
 from tuner.graph.shapes import Window
 from tuner.workloads.tosa.parser import Statement
 
@@ -35,6 +39,27 @@ class TosaOperation:
     @property
     def is_float(self) -> bool:
         return "float" in self.dtype
+
+    @property
+    def ignores_nan(self) -> bool:
+        """Whether a maximum, a minimum or a clamp of floats takes the number before a NaN."""
+        mode = self.attribute("nan_mode", "PROPAGATE")
+        require(mode in ("PROPAGATE", "IGNORE"), "its nan_mode is neither PROPAGATE nor IGNORE")
+        return self.is_float and mode == "IGNORE"
+
+    def extreme(self, operator: Operator, reducer: Reducer) -> Buffer:
+        """Applies a maximum or minimum. One that ignores NaN gives it if there is nothing else."""
+        builder, x = self.builder, self.tensor(0)
+        if not self.ignores_nan:
+            return builder.add(operator, x)
+        start, nan = identity_of(reducer, self.dtype), literal(np.nan, self.dtype)
+        numbers = builder.elementwise("number", lambda v: tirx.Select(tirx.isnan(v), start, v), x)
+        marks = builder.elementwise("mark", lambda v: tirx.Select(tirx.isnan(v), start, -start), x)
+        return builder.elementwise(
+            reducer,
+            lambda found, mark: tirx.Select(tirx.EQ(mark, start), nan, found),
+            *(builder.add(operator, each) for each in (numbers, marks)),
+        )
 
     def tensor(self, position: int) -> Buffer:
         require(position < len(self.operands), f"its operand {position} is missing")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from search_spaces import ir
-from tuner.graph.integer.scales import every_value
+from tuner.graph.integer.scales import Scale, every_value
 
 seeds, sides, steps = st.integers(0, 2**31), st.integers(1, 3), st.integers(1, 2)
 bytes_, any_type = st.sampled_from(["int8", "uint8"]), st.sampled_from(["int8", "uint8", "float32"])
@@ -308,3 +308,39 @@ def test_an_open_batch_is_set_by_dim(new_model, matches_litert):
     residual_block(m, x)
     assert matches_litert(m.save()).graph.outputs[0].shape == (1, 6, 6, 8)
     assert matches_litert(m.save(), dims={"batch": 3}).graph.outputs[0].shape == (3, 6, 6, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, "uint8") for name in ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")),
+        *((name, "int8") for name in ("CONV_2D", "TRANSPOSE_CONV", "BATCH_MATMUL")),
+    ],
+)
+def test_two_scales_are_multiplied_in_the_reference_s_precision(
+    new_model, matches_litert, name, dtype
+):
+    """Few scales make that show in a result, so some that do are searched for."""
+    m, values = new_model(0, dtype), every_value(dtype).astype(dtype)
+    zero = 128 * (dtype == "uint8")
+    products = np.unique(np.outer(*[every_value("int8")] * 2))
+    while True:
+        a, b, c = m.rng.uniform([0.01, 0.01, 0.02], [0.03, 0.03, 0.05]).astype("float32")
+        factors = np.array([[float(a * b)], [float(a) * float(b)]]) / float(c)
+        results = np.clip(Scale.near(factors, double_rounding=True)(products), -128, 127)
+        if (results[0] != results[1]).any():
+            break
+    shapes = {"BATCH_MATMUL": (1, 1, 1, 256), "DEPTHWISE_CONV_2D": (1, 1, 1, 256)}
+    x = m.input((1, 1, 256, 1), a, zero=zero)
+    w = m.tensor(shapes.get(name, (256, 1, 1, 1)), b, zero, data=values)
+    bias, result = m.tensor([256], a * b, 0, "int32", np.zeros(256)), m.tensor(scale=c, zero=zero)
+    steps = {"strideH": 1, "strideW": 1}
+    if name == "BATCH_MATMUL":
+        m.op(name, [x, w], result, "BatchMatMul")
+    elif name == "TRANSPOSE_CONV":
+        m.op(name, [np.array([1, 1, 256, 256]), w, x, bias], result, "TransposeConv", **steps)
+    elif name == "CONV_2D":
+        m.op(name, [x, w, bias], result, "Conv2D", **steps)
+    else:
+        m.op(name, [x, w, bias], result, "DepthwiseConv2D", depthMultiplier=256, **steps)
+    matches_litert(m.save(), values.reshape(1, 1, 256, 1))
