@@ -1,4 +1,4 @@
-"""How soon the first trial is measured, how many follow each second, and how memory grows."""
+"""How many trials fit in a run, how soon a model has all its kernels, and how memory grows."""
 
 import argparse
 import contextlib
@@ -13,8 +13,10 @@ import psutil
 
 import tuner
 from benchmarks.interleaved import print_table
+from benchmarks.resnet import write_resnet50
 from benchmarks.suites import CORE
 from benchmarks.tuning import COMMAND, run
+from db.records import BASELINE_SPACE
 
 SMALL_WORKLOAD = "matmul:m=48,n=96,k=64"
 
@@ -23,14 +25,20 @@ def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark rate", description=__doc__)
     parser.add_argument("--time", default="30s", help="to tune each 3x3 convolution")
     parser.add_argument("--trials", type=int, default=2000, help="for the memory; 0 leaves it out")
+    parser.add_argument("--only", default="conv 3x3", help="the layers whose names contain this")
+    parser.add_argument("--no-model", action="store_true", help="leave ResNet-50 out")
     options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as name:
-        convs = {label: spec for label, spec in CORE.items() if label.startswith("conv 3x3")}
+        convs = {label: spec for label, spec in CORE.items() if options.only in label}
         rows = [
             [label, *_rate(spec, options.time, Path(name) / f"{number}.db")]
             for number, (label, spec) in enumerate(convs.items())
         ]
-        print_table(["Workload", "First trial after", "Trials a second, whole command"], rows)
+        titles = ["First trial after", f"Trials in {options.time}", "A second, whole command"]
+        print_table(["Workload", *titles], rows)
+        if not options.no_model:
+            titles = ["Model", "Tasks", "Every task has a checked, tuned kernel after"]
+            print_table(titles, [["ResNet-50", *_first_kernels(Path(name))]])
         if options.trials:
             rows = _memory(options.trials, Path(name) / "memory.db")
             print_table(["Trials", "Peak memory of all processes (PSS)"], rows)
@@ -42,7 +50,20 @@ def _rate(spec: str, duration: str, db: Path) -> list[str]:
     seconds = (datetime.now(UTC) - start).total_seconds()
     with tuner.open_database(db) as database:
         measured = [trial.created_at for trial in database.trials() if trial.status == "ok"]
-    return [f"{(min(measured) - start).total_seconds():.1f} s", f"{len(measured) / seconds:.1f}"]
+    first = (min(measured) - start).total_seconds()
+    return [f"{first:.1f} s", str(len(measured)), f"{len(measured) / seconds:.1f}"]
+
+
+def _first_kernels(folder: Path) -> list[str]:
+    write_resnet50(model := folder / "resnet50.onnx")
+    start = datetime.now(UTC)
+    run("tune", str(model), "--trials", "1", "--db", str(folder / "model.db"))
+    with tuner.open_database(folder / "model.db") as database:
+        [(tasks,)] = database.sql("SELECT count(*) FROM workload_tasks")
+        tuned = [best.created_at for best in database.best() if best.space != BASELINE_SPACE]
+    if len(tuned) < tasks:
+        return [str(tasks), f"never: only {len(tuned)} have one"]
+    return [str(tasks), f"{(max(tuned) - start).total_seconds():.1f} s"]
 
 
 def _memory(trials: int, db: Path) -> list[list[str]]:

@@ -1,5 +1,6 @@
-"""ResNet-18 in ONNX, with random weights, on which its speed does not depend."""
+"""ResNet-18 and ResNet-50 in ONNX, with random weights, on which their speed does not depend."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,14 @@ from onnx import TensorProto, helper, numpy_helper
 
 
 def write_resnet18(path: Path) -> None:
+    _write_resnet(path, (2, 2, 2, 2), bottleneck=False)
+
+
+def write_resnet50(path: Path) -> None:
+    _write_resnet(path, (3, 4, 6, 3), bottleneck=True)
+
+
+def _write_resnet(path: Path, blocks: Sequence[int], *, bottleneck: bool) -> None:
     rng, nodes, weights = np.random.default_rng(0), [], []
 
     def node(op: str, *inputs: str, **attributes: object) -> str:
@@ -24,16 +33,21 @@ def write_resnet18(path: Path) -> None:
 
     x, channels = node("Relu", conv("image", 3, 64, 7, 2)), 64
     x = node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for outputs in (64, 64, 128, 128, 256, 256, 512, 512):
-        stride = outputs // channels
-        y = conv(node("Relu", conv(x, channels, outputs, 3, stride)), outputs, outputs, 3, 1)
-        shortcut = x if stride == 1 else conv(x, channels, outputs, 1, stride)
+    widths = [64 << stage for stage, count in enumerate(blocks) for _ in range(count)]
+    for width, previous in zip(widths, [64, *widths], strict=False):
+        stride, outputs = width // previous, 4 * width if bottleneck else width
+        y = node("Relu", conv(x, channels, width, 1, 1)) if bottleneck else x
+        y = node("Relu", conv(y, width if bottleneck else channels, width, 3, stride))
+        y = conv(y, width, outputs, 1 if bottleneck else 3, 1)
+        shortcut = x if outputs == channels else conv(x, channels, outputs, 1, stride)
         x, channels = node("Relu", node("Add", y, shortcut)), outputs
     x = node("Flatten", node("GlobalAveragePool", x))
-    scores = node("Gemm", x, weight(1000, 512), weight(1000), transB=1)
+    scores = node("Gemm", x, weight(1000, channels), weight(1000), transB=1)
     inputs = [helper.make_tensor_value_info("image", TensorProto.FLOAT, (1, 3, 224, 224))]
     results = [helper.make_tensor_value_info(scores, TensorProto.FLOAT, (1, 1000))]
-    graph = helper.make_graph(nodes, "resnet18", inputs, results, weights)
+    graph = helper.make_graph(
+        nodes, "resnet50" if bottleneck else "resnet18", inputs, results, weights
+    )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(model.SerializeToString())

@@ -16,16 +16,18 @@ import search_spaces
 from benchmarks.interleaved import print_table, threads_title
 from benchmarks.layer import BenchmarkLayer, layers_of
 from benchmarks.readings import SPACE, Readings
-from benchmarks.suites import COMPARED
+from benchmarks.suites import UNSEEN
 from benchmarks.tuning import selection_options, stem_of
 from db.records import Sample
 from search_spaces.space import Params
+from tuner.graph.description import describe
 from tuner.measure.measurer import Measurer, open_measurer
 from tuner.search.cost_model import sample_of
 from tuner.search.guided import GuidedSampler
 from tuner.search.samplers import SAMPLERS, SamplerFactory
 from tuner.search.space_search import SpaceSearch
 from tuner.search.transfer_model import TransferModel
+from tuner.search.warm_start import nearest_first
 
 STRATEGIES = {
     "guided": SAMPLERS["guided"],
@@ -39,14 +41,14 @@ CLOSE = 1.03
 
 def main(argv: Sequence[str]) -> None:
     parser = selection_options("search", __doc__, threads=[1])
-    parser.add_argument("--trials", type=int, default=64)
+    parser.add_argument("--trials", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args(argv)
     print(f"The median of trials until within {CLOSE - 1:.0%} of the best known, and in brackets")
     print(f"how far behind it after {options.trials} trials.\n")
     for threads in options.threads:
         with open_measurer(target=None, devices=[], threads=threads, seed=0) as measurer:
-            layers = layers_of(COMPARED, options.only)
+            layers = layers_of(UNSEEN, options.only)
             rows = {name: _Row(layer, measurer, options) for name, layer in layers.items()}
             for row in rows.values():
                 for name, sampler in STRATEGIES.items():
@@ -54,6 +56,9 @@ def main(argv: Sequence[str]) -> None:
             for row in rows.values():
                 row.run(EXPERIENCED, GuidedSampler, [r for r in rows.values() if r is not row])
             cells = [[name, *row.cells()] for name, row in rows.items()]
+        columns = zip(*(row.trials_needed for row in rows.values()), strict=True)
+        means = (f"{statistics.geometric_mean(each):.1f}" for each in columns)
+        cells.append([f"Geometric mean, a miss as {2 * options.trials}", "", *means])
         titles = ["First point is behind by", *STRATEGIES, EXPERIENCED]
         print_table([threads_title(threads), *titles], cells)
 
@@ -71,6 +76,9 @@ class _Row:
         path = stem_of(step, options.cache, [search_spaces]).with_suffix(".json")
         self._readings = Readings(measurer, layer.task, self._first, path)
         self._tried: dict[str, list[list[Params]]] = {}
+        self._record = describe(layer.task)
+        #: For each strategy, once `cells` has been called.
+        self.trials_needed: list[float] = []
 
     def run(self, name: str, sampler: SamplerFactory, others: Sequence["_Row"] = ()) -> None:
         """It knows one guided run of each of the `others`, as if they were in the database."""
@@ -79,8 +87,16 @@ class _Row:
         for seed in self._seeds:
             samples = [other.samples(seed) for other in others]
             transfer = TransferModel(lambda _, samples=samples: samples, seed)
-            search = SpaceSearch(self._space, sampler, seed, transfer=transfer)
+            search = SpaceSearch(self._space, sampler, seed, self._similar(others, seed), transfer)
             self._tried[name].append(self._readings.run(search, self._trials))
+
+    def _similar(self, others: Sequence["_Row"], seed: int) -> list[Params]:
+        winners = [
+            (each._record, min(each._tried["guided"][seed], key=each._readings.cost))
+            for each in others
+            if each._record.family == self._record.family
+        ]
+        return nearest_first(self._record, winners)
 
     def samples(self, seed: int) -> list[Sample]:
         told = [(point, self._readings.told(point)) for point in self._tried["guided"][seed]]
@@ -99,6 +115,7 @@ class _Row:
                 for curve in curves
             )
             behind = statistics.median(curve[-1] for curve in curves) / best - 1
+            self.trials_needed.append(min(needed, 2 * self._trials))
             count = f"{needed:.0f}" if math.isfinite(needed) else f"over {self._trials}"
             cells.append(f"{count} ({behind:.1%})")
         return cells
