@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import tvm
 import tvm_ffi
+from tvm import tirx
 
+from search_spaces import ir
 from search_spaces.candidate import Candidate
 from search_spaces.errors import NotApplicable, Rejected, ReplayError, tvm_reason
 from search_spaces.ir import PrimFunc
@@ -65,7 +68,11 @@ def schedule(job: MeasureJob, what: Point | Candidate, files: Sequence[Path]) ->
 def compile_function(compiler: Compiler, target: Target, name: str, func: Artifact) -> Artifact:
     try:
         target.register_intrinsics()
-        return Artifact(func.key, compiler(target, name, pickle.loads(func.code)))
+        function = pickle.loads(func.code)
+        # We make the arguments ourselves, and TVM's checks of them are a third of a small build.
+        skips_checks = not ir.collect(function.body, tirx.AssertStmt)
+        with tvm.transform.PassContext(config={"tirx.disable_assert": skips_checks}):
+            return Artifact(func.key, compiler(target, name, function))
     except Exception as error:
         raise as_fault(error, "build_error") from None
 

@@ -5,7 +5,7 @@ import hashlib
 import pickle
 import statistics
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
@@ -110,14 +110,19 @@ class Measurer:
             stack.callback(self._session.close)
 
     def build_ahead(
-        self, wanted: Sequence[tuple[Task, Point | Candidate]], deadline: float | None = None
+        self, wanted: Iterable[tuple[Task, Point | Candidate]], deadline: float | None = None
     ) -> None:
-        """Builds for several tasks at once, where no one of them would keep the workers busy."""
-        jobs = [(self._job(task), what) for task, what in wanted]
+        """Builds for several tasks at once, where no one of them would keep the workers busy.
+
+        Each build starts as soon as `wanted` yields it, and `measure` then finds it done.
+        """
+
+        def build(job: MeasureJob, what: Point | Candidate) -> None:
+            self._built_ahead[job.key, repr(what)] = self._build(job, what, stop)
+
         with contextlib.suppress(Abandoned), self._work(deadline) as (builders, _, stop):
-            builds = builders.map(lambda each: self._build(*each, stop), jobs)
-            for (job, what), built in zip(jobs, builds, strict=True):
-                self._built_ahead[job.key, repr(what)] = built
+            for each in [builders.submit(build, self._job(task), what) for task, what in wanted]:
+                each.result()
 
     def measure(
         self,

@@ -9,8 +9,8 @@ from tuner.checking.kernel_check import CheckedKernel
 from tuner.measure.device import Timings
 
 SAMPLE_SECONDS = 0.002
-#: How long a kernel is timed that is near the best.
-NEAR_BEST_SECONDS = 0.025
+#: How long a kernel is timed that is near the best. Those that may win are timed again.
+NEAR_BEST_SECONDS = 0.012
 #: Cold caches and first page faults are small beside a call this long.
 LONG_CALL_SECONDS = 0.05
 #: `sample(n)` is the mean seconds of n calls.

@@ -11,11 +11,11 @@ def timed(seconds, first, best):
 
 @pytest.mark.parametrize("seconds", [1e-7, 1e-5, 1e-3, 8e-3])
 @pytest.mark.parametrize("has_best", [False, True])
-def test_a_kernel_near_the_best_is_timed_for_some_tens_of_milliseconds(seconds, has_best):
+def test_a_kernel_near_the_best_is_timed_for_about_a_dozen_milliseconds(seconds, has_best):
     timings, calls = timed(seconds, first=0.02, best=seconds if has_best else None)
     assert len(timings) >= 3
     assert set(timings) == {seconds}  # the cold call is left out, and does not make it a loser
-    assert 0.02 <= calls * seconds <= 0.04
+    assert 0.01 <= calls * seconds <= 0.02
 
 
 def test_losers_are_timed_briefly():
