@@ -63,6 +63,10 @@ class SearchSpace(ABC):
         """A rough cost in any positive unit. The cost model learns how far off it is."""
         return 1.0
 
+    def code_size(self, params: Params) -> float:
+        """How long the point takes to compile, in any positive unit. Quick ones are preferred."""
+        return 1.0
+
     def remarks(self) -> Iterable[str]:
         """Lines for `tuner explain`, such as what is tensorized, or why not."""
         return ()

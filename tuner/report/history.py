@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
@@ -53,6 +53,8 @@ class History:
     best: TrialRow | None
     winner: StoredTrial | None
     run_starts: Mapping[int, datetime]
+    #: What the search expected of the trials that its cost model chose, by their ids.
+    predictions: Mapping[int, float] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -122,6 +124,7 @@ def read_histories(store: Store, wanted: Filter) -> list[History]:
             best.get(scope),
             store.trial(best[scope].trial_id) if scope in best else None,
             starts,
+            store.predictions(scope),
         )
         for scope, rows in trials.items()
     ]

@@ -3,7 +3,7 @@
 import math
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,16 +12,12 @@ import optuna
 from numpy.typing import NDArray
 
 from db.listings import TrialRow
-from search_spaces.phases import ScheduleBuilder
-from search_spaces.space import Params, SearchSpace
-from tuner.search.cost_model import CostModel
 from tuner.study import build_study, cost_of
 
 T = TypeVar("T")
 FEWEST_TRIALS = 12
 MOST_FOR_IMPORTANCE = 2000
-_FIRST_FIT = 8
-_FITS = 8
+FEWEST_PREDICTIONS = 4
 _PREDICTIONS = 400
 
 
@@ -29,7 +25,7 @@ _PREDICTIONS = 400
 class Forecast:
     """The cost model's predictions for a space's trials, beside their measured costs.
 
-    Each prediction comes from a model that saw only trials measured before that one.
+    Each prediction is the one that the search made when it chose the point.
     """
 
     predicted: NDArray[np.float64]
@@ -44,26 +40,6 @@ class Forecast:
     def median_error(self) -> float:
         """As a share of the smaller of the two."""
         return float(np.exp(np.median(np.abs(np.log(self.predicted / self.measured))))) - 1
-
-
-class StoredPoints(SearchSpace):
-    """A stand-in for a space that cannot be opened. It knows the parameters, and no estimate."""
-
-    name = "stored"
-
-    def __init__(self, rows: Sequence[TrialRow]) -> None:
-        words = {value for row in rows for value in row.params.values() if isinstance(value, str)}
-        self._numbers = {word: number for number, word in enumerate(sorted(words))}
-        self._names = list(dict.fromkeys(name for row in rows for name in row.params))
-
-    def schedule(self, builder: ScheduleBuilder, params: Params) -> None:
-        raise NotImplementedError("stored points are only predicted")
-
-    def features(self, params: Params) -> Sequence[float]:
-        values = (params.get(name, math.nan) for name in self._names)
-        return [
-            self._numbers[v] if isinstance(v, str) else min(max(v, -1e30), 1e30) for v in values
-        ]
 
 
 def spread(items: Sequence[T], count: int) -> Sequence[T]:
@@ -87,19 +63,13 @@ def importance(rows: Sequence[TrialRow]) -> dict[str, float]:
         )
 
 
-def forecast(rows: Sequence[TrialRow], space: SearchSpace) -> Forecast | None:
-    """Walks through the trials in order, fitting on all that came before each fold."""
-    history = [(row.params, cost_of(row) or math.inf) for row in rows]
-    measured = [i for i, (_, cost) in enumerate(history) if math.isfinite(cost)]
-    if len(measured) < FEWEST_TRIALS:
+def forecast(rows: Sequence[TrialRow], predictions: Mapping[int, float]) -> Forecast | None:
+    """`predictions` are by trial id. None if too few of the trials that were timed have one."""
+    pairs = [(predictions.get(row.trial_id), cost_of(row)) for row in rows]
+    pairs = [pair for pair in pairs if all(pair)]
+    if len(pairs) < FEWEST_PREDICTIONS:
         return None
-    later = spread(measured[_FIRST_FIT:], _PREDICTIONS)
-    predicted = []
-    for fold in np.array_split(np.array(later), min(_FITS, len(later))):
-        model = CostModel(space, seed=0)
-        model.fit(history[: fold[0]])
-        predicted += list(np.exp(model.predict([history[i][0] for i in fold])))
-    return Forecast(np.array(predicted), np.array([history[i][1] for i in later]))
+    return Forecast(*np.array(spread(pairs, _PREDICTIONS)).T)
 
 
 def _ranks(values: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -23,17 +23,13 @@ MOST_PLOTTED = 80
 
 @dataclass(frozen=True, eq=False)
 class Plots:
-    """The plots of one task.
-
-    `knows_space` is false if the cost model had only the stored parameters to go on.
-    """
+    """The plots of one task."""
 
     by_trials: Markup | None
     by_time: Markup | None
     importance: Markup | None
     predictions: Markup | None
     forecast: learning.Forecast | None
-    knows_space: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +109,7 @@ def render_page(
                         f"task-{len(groups)}-{rank}",
                         history,
                         peaks.utilization(history, flops.get(task_id, 0), target),
-                        _plots(history, originals) if rank < quota else None,
+                        _plots(history) if rank < quota else None,
                         describe_winner(worker, winner, task, target) if winner else None,
                         history.simulated or bool(target and target.accelerator),
                     )
@@ -130,11 +126,9 @@ def render_page(
     )
 
 
-def _plots(history: History, originals: Originals) -> Plots:
+def _plots(history: History) -> Plots:
     rows = history.of_winning_space
-    is_enough = len(rows) >= learning.FEWEST_TRIALS
-    space = originals.space(history.scope, rows) if is_enough else None
-    forecast = learning.forecast(rows, space or learning.StoredPoints(rows))
+    forecast = learning.forecast(rows, history.predictions)
     shares = learning.importance(rows)
     return Plots(
         charts.progress(history, by_time=False),
@@ -142,7 +136,6 @@ def _plots(history: History, originals: Originals) -> Plots:
         charts.importance(shares) if shares else None,
         charts.predictions(forecast, history.simulated) if forecast else None,
         forecast,
-        space is not None,
     )
 
 

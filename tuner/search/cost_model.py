@@ -12,8 +12,8 @@ from search_spaces.space import Params, SearchSpace
 from tuner.search.transfer_model import TransferModel
 from tuner.search.trees import fit_trees
 
-_ROUNDS = 60
-_FEWEST_TRIALS = 4
+_ROUNDS = 24
+_FEWEST_TRIALS = 3
 _MOST_TRIALS = 400
 
 
@@ -28,13 +28,24 @@ class CostModel:
     ) -> None:
         self._space, self._seed, self._transfer = space, seed, transfer
         self._trees: Any = None
+        # What turns the estimate's unit into the device's, as a logarithm.
+        self._scale: float | None = None
         #: The typical size of the errors that the last fit had to explain.
         self.spread = 0.0
+
+    @property
+    def has_scale(self) -> bool:
+        """Whether it predicts costs in the device's unit, and not only their order."""
+        return self._scale is not None
+
+    def has_transfer(self, point: Params) -> bool:
+        """Whether other tasks have shown anything about points like this one."""
+        return self._transfer is not None and self._transfer.knows(len(self._space.features(point)))
 
     def fit(self, trials: Sequence[tuple[Params, float]]) -> None:
         """`trials` are points and their costs in the order measured. A failure costs infinity."""
         finite = [cost for _, cost in trials if math.isfinite(cost)]
-        if len(finite) < _FEWEST_TRIALS:
+        if not finite:
             return
         if len(trials) > _MOST_TRIALS:
             half = _MOST_TRIALS // 2
@@ -43,7 +54,11 @@ class CostModel:
         features = self.features(points)
         costs = np.log(np.minimum([cost for _, cost in trials], 2 * max(finite)))
         errors = costs - self._expected(points, features)
-        self.spread = float(np.median(np.abs(errors - np.median(errors))))
+        self._scale = float(np.median(errors))
+        if len(finite) < _FEWEST_TRIALS:
+            return
+        errors -= self._scale
+        self.spread = float(np.median(np.abs(errors)))
         # What matters is the order among the fast points.
         weights = np.maximum(np.exp(2 * (costs.min() - costs)), 0.1)
         self._trees = fit_trees(features, errors, _ROUNDS, self._seed, weights)
@@ -53,7 +68,7 @@ class CostModel:
             return np.zeros(0)
         features = self.features(points)
         learned = 0 if self._trees is None else self._trees.inplace_predict(features)
-        return self._expected(points, features) + learned
+        return self._expected(points, features) + (self._scale or 0) + learned
 
     def features(self, points: Sequence[Params]) -> NDArray[np.float32]:
         return np.array([self._space.features(point) for point in points], np.float32)

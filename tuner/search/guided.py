@@ -30,8 +30,8 @@ _REMEMBERED = 96
 _ROUND = 8
 # An untried kind of point may well be this much faster than predicted, as a logarithm.
 _LEAST_EXPLORATION = 0.1
-# This many of the starts are tried whatever is predicted, since other tasks can mislead.
-_TRUSTED_STARTS = 2
+# A point that takes twice as long to build must promise to be this much faster, as a logarithm.
+_PRICE_OF_BUILDING = 0.02
 
 
 class GuidedSampler(BaseSampler):
@@ -58,6 +58,8 @@ class GuidedSampler(BaseSampler):
         self._queued_at = 0
         self._seen: dict[PointKey, Params] = {}
         self._decoded: dict[int, Params] = {}
+        #: What the cost model expected of each point, at the time when it was chosen.
+        self.predicted: dict[PointKey, float] = {}
 
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial
@@ -70,8 +72,9 @@ class GuidedSampler(BaseSampler):
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
         history = self._history(study)
-        trusted = self._listed_starts[:_TRUSTED_STARTS]
-        point = next((p for p in trusted if point_key(p) not in self._seen), None)
+        point = next((p for p in self._trusted_starts if point_key(p) not in self._seen), None)
+        if point is not None:
+            self._fit(history)
         if point is None:
             self._queue = [p for p in self._queue if point_key(p) not in self._seen]
             if not self._queue or len(history) >= self._queued_at + _ROUND // 2:
@@ -80,6 +83,8 @@ class GuidedSampler(BaseSampler):
         if point is None:
             return {}
         self._seen[point_key(point)] = point
+        if self._model.has_scale:
+            self.predicted[point_key(point)] = math.exp(self._model.predict([point])[0])
         return self._points.encode(point) or {}
 
     def sample_independent(
@@ -90,6 +95,21 @@ class GuidedSampler(BaseSampler):
     @functools.cached_property
     def _listed_starts(self) -> list[Params]:
         return list(self._starts)
+
+    @functools.cached_property
+    def _trusted_starts(self) -> list[Params]:
+        """The next start, and the others in the order that other tasks suggest, if they do.
+
+        Other tasks choose well among guesses, but mislead when they may choose any point.
+        """
+        first, others = self._listed_starts[:1], self._listed_starts[1:]
+        if others and self._model.has_transfer(others[0]):
+            return first + [others[i] for i in np.argsort(self._model.predict(others))[:2]]
+        return first + others[:1]
+
+    def _fit(self, history: list[tuple[Params, float]]) -> None:
+        if self._learns:
+            self._model.fit(history)
 
     def _history(self, study: Study) -> list[tuple[Params, float]]:
         finished = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
@@ -102,8 +122,7 @@ class GuidedSampler(BaseSampler):
     def _choose(
         self, history: list[tuple[Params, float]], study: Study, trial: FrozenTrial
     ) -> list[Params]:
-        if self._learns:
-            self._model.fit(history)
+        self._fit(history)
         ranked = sorted(history, key=lambda each: each[1])[:_PARENTS]
         parents = [point for point, cost in ranked if math.isfinite(cost)]
         pool: dict[PointKey, tuple[Params, float]] = {}
@@ -112,8 +131,9 @@ class GuidedSampler(BaseSampler):
             legal = {point_key(p): p for p in map(self._points.legal, drawn) if p is not None}
             new = {k: p for k, p in legal.items() if k not in self._seen and k not in pool}
             for key, cost in zip(new, self._model.predict(list(new.values())), strict=True):
+                price = _PRICE_OF_BUILDING * math.log2(self._points.space.code_size(new[key]))
                 # A little noise breaks ties.
-                pool[key] = new[key], cost + self._rng.gauss(0, 0.005)
+                pool[key] = new[key], cost + price + self._rng.gauss(0, 0.005)
             return sorted(pool.values(), key=lambda each: each[1])
 
         samples = itertools.islice(self._points.unseen(self._seen, self._rng), _RANDOM_SAMPLES)

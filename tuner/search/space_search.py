@@ -11,6 +11,7 @@ from optuna.storages import InMemoryStorage
 from optuna.trial import Trial, TrialState, create_trial
 
 from search_spaces.space import Params, PointKey, SearchSpace, point_key
+from tuner.search.guided import GuidedSampler
 from tuner.search.points import Points
 from tuner.search.samplers import SamplerFactory
 from tuner.search.transfer_model import TransferModel
@@ -79,6 +80,13 @@ class SpaceSearch:
         else:
             self._costs[point_key(point)] = None
         return point
+
+    def predicted(self, params: Params) -> float | None:
+        """The cost that the model expected when it chose the point, if one did."""
+        sampler = self.study.sampler
+        return (
+            sampler.predicted.get(point_key(params)) if isinstance(sampler, GuidedSampler) else None
+        )
 
     def record(self, params: Params, cost: float | None) -> None:
         """Takes in a result from this run or any other. None stands for a failure."""

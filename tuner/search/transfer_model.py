@@ -12,8 +12,8 @@ from tuner.search.trees import fit_trees
 
 _MOST_SAMPLES = 2000
 _FEWEST_SAMPLES = 16
-_ROUNDS = 100
-# How much slower a very slow point is tells nothing about the fast ones.
+_ROUNDS = 30
+# Where the estimate is far off, how far tells nothing about the fast points of other tasks.
 _LARGEST_ERROR = 0.3
 # It is fitted again once this share of its samples is new.
 _GROWTH = 0.2
@@ -56,7 +56,8 @@ class TransferModel:
             # Each has its own scale: the task's size, and the machine's speed at that time.
             typical = statistics.median(sample.error for sample in each)
             features += [sample.features for sample in each]
-            errors += [min(sample.error - typical, _LARGEST_ERROR) for sample in each]
+            relative = np.array([sample.error - typical for sample in each])
+            errors += list(relative.clip(-_LARGEST_ERROR, _LARGEST_ERROR))
         self._until_refit = max(_GROWTH * len(errors), 1)
         if len(series) > 1 and len(errors) >= _FEWEST_SAMPLES:
             self._trees = fit_trees(features, errors, _ROUNDS, self._seed)

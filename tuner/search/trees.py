@@ -9,8 +9,8 @@ _SETTINGS = {
     "objective": "reg:squarederror",
     # A few noisy trials should bend the estimate, not replace it.
     "max_depth": 3,
-    "eta": 0.1,
-    "lambda": 5,
+    "eta": 0.25,
+    "lambda": 2,
     "min_child_weight": 0,
     "colsample_bylevel": 0.5,
     "tree_method": "exact",

@@ -13,15 +13,20 @@ _TRIED = 3
 def similar_points(
     store: Store, task: WorkloadRecord, target: str, space: str, space_version: str
 ) -> list[Params]:
-    """The nearest first."""
+    winners = store.similar_winners(task.family, target, space, space_version, limit=_CONSIDERED)
+    return nearest_first(task, [(other, trial.record.params) for other, trial in winners])
+
+
+def nearest_first(
+    task: WorkloadRecord, winners: Sequence[tuple[WorkloadRecord, Params]]
+) -> list[Params]:
+    """The winners of the few tasks whose sizes are most like this one's."""
 
     def distance(other: WorkloadRecord) -> float:
         pairs = zip(task.extents, other.extents, strict=False)
         return sum(abs(math.log(ours / theirs)) for ours, theirs in pairs)
 
-    winners = store.similar_winners(task.family, target, space, space_version, limit=_CONSIDERED)
-    winners.sort(key=lambda winner: distance(winner[0]))
-    return [trial.record.params for _, trial in winners[:_TRIED]]
+    return [point for _, point in sorted(winners, key=lambda each: distance(each[0]))[:_TRIED]]
 
 
 def winners_on(

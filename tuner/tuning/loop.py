@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from db import Store
 from db.records import Params, StoredTrial
+from search_spaces.task import Task
 from tuner.measure.measurer import Measurer
 from tuner.schedules.outcomes import ESTIMATED_BASELINE, Point
 from tuner.schedules.results import trial_record
@@ -20,6 +21,9 @@ from tuner.tuning.task_state import Arm, TaskState
 
 #: Points that this run has claimed, each with the search that proposed it.
 Batch: TypeAlias = Sequence[tuple[Arm, Params]]
+# The first trials of this many tasks, in units of the measurer's width, are built together.
+_OPENING_WIDTHS = 4
+_SECONDS_TO_TIME = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class TuningLoop:
             recheck_best(self.store, self.run_id, self.measurer, each.task, each.scope, end)
         while time.monotonic() < (deadline := self._end(tasks) - rebenchmark.seconds_needed()):
             if opening := self.budget.opening(tasks):
-                self._measure_one_each(opening[: self.measurer.width], deadline)
+                self._measure_one_each(opening[: _OPENING_WIDTHS * self.measurer.width], deadline)
             elif task := self.budget.choose(tasks):
                 self._measure_batch(task, self._claim(task, deadline), deadline)
             else:
@@ -67,10 +71,18 @@ class TuningLoop:
 
     def _measure_one_each(self, tasks: Sequence[TaskState], deadline: float) -> None:
         """Every task should soon have a schedule, so these small batches are built together."""
-        batches = [(task, self._claim(task, deadline)) for task in tasks]
-        points = [(task.task, point) for task, batch in batches for point in _points(batch)]
-        if len(points) > 1:
-            self.measurer.build_ahead(points, deadline)
+        batches: list[tuple[TaskState, Batch]] = []
+        # Some time is kept for timing what has been built.
+        until = deadline - _SECONDS_TO_TIME * len(tasks)
+
+        def claimed() -> Iterator[tuple[Task, Point]]:
+            for task in tasks:
+                batches.append((task, self._claim(task, deadline)))
+                yield from ((task.task, point) for point in _points(batches[-1][1]))
+                if time.monotonic() > until:
+                    return
+
+        self.measurer.build_ahead(claimed(), until)
         for task, batch in batches:
             self._measure_batch(task, batch, deadline)
 
@@ -87,6 +99,7 @@ class TuningLoop:
                 arm.faults[f"rejected: {outcome.error}"] += 1
                 continue
             record = trial_record(arm.name, arm.version, params, outcome, self.measurer.unit)
+            record = replace(record, predicted=arm.search.predicted(params))
             trial = self.store.add_trial(self.run_id, task.scope, record)
             stored.append((arm, trial))
             task.count(arm, trial)

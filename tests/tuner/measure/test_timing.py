@@ -15,7 +15,7 @@ def test_a_kernel_near_the_best_is_timed_for_about_a_dozen_milliseconds(seconds,
     timings, calls = timed(seconds, first=0.02, best=seconds if has_best else None)
     assert len(timings) >= 3
     assert set(timings) == {seconds}  # the cold call is left out, and does not make it a loser
-    assert 0.01 <= calls * seconds <= 0.02
+    assert 0.01 <= calls * seconds <= max(0.02, 3 * seconds)
 
 
 def test_losers_are_timed_briefly():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from db import open_store
@@ -36,7 +38,7 @@ def stored(tmp_path_factory):
         for i in range(40):
             tile = 2 ** (i * 3 % 5)
             params = {"tile": tile, HOSTILE: f"{HOSTILE}{i % 4}", "flag": i % 3 == 0, "x": i / 8}
-            add(dense, ok(params, tile * 1e-3 + i * 1e-7))
+            add(dense, replace(ok(params, tile * 1e-3 + i * 1e-7), predicted=tile * 1.1e-3))
         for i in range(3):
             error = f"{i + 5} of 1,024 elements are wrong; at [{i}, 2] got -1.5e-0{i + 1}"
             params = {"tile": 32 << i, HOSTILE: "", "flag": True, "x": 0.0}

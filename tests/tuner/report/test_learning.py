@@ -1,4 +1,3 @@
-import random
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -16,31 +15,17 @@ def rows(stored):
         return database.trials("dense")[1:]
 
 
-def forecast(rows):
-    return learning.forecast(rows, learning.StoredPoints(rows))
-
-
 def test_the_parameter_that_decides_is_the_most_important(rows):
     assert next(iter(learning.importance(rows))) == "tile"
-    assert learning.importance(rows[:5]) == {} and forecast(rows[:5]) is None
+    assert learning.importance(rows[:5]) == {}
 
 
-def test_no_prediction_sees_its_own_trial_or_a_later_one(rows):
-    first = forecast(rows)
-    assert first.rank_correlation > 0.7
-    changed = forecast([*rows[:25], *(replace(row, seconds=9.0) for row in rows[25:40])])
-    unchanged = 25 - 8 + 1  # predictions start at the ninth trial
-    assert np.array_equal(first.predicted[:unchanged], changed.predicted[:unchanged])
-    assert not np.array_equal(first.predicted, changed.predicted)
-
-
-def test_noise_is_not_predicted(rows):
-    rng = random.Random(0)
-    noise = [
-        replace(rows[0], params={"a": rng.random(), "b": i}, seconds=1 + rng.random())
-        for i in range(200)
-    ]
-    assert abs(forecast(noise).rank_correlation) < 0.25
+def test_only_stored_predictions_are_plotted(rows):
+    timed = [row for row in rows if row.seconds]
+    assert learning.forecast(rows, {}) is None
+    forecast = learning.forecast(rows, {row.trial_id: 1.1 * row.seconds for row in timed[3:]})
+    assert np.array_equal(forecast.measured, [row.seconds for row in timed[3:]])
+    assert (forecast.median_error, forecast.rank_correlation) == pytest.approx((0.1, 1))
 
 
 def test_wall_time_leaves_out_pauses_and_counts_overlaps_once(rows):

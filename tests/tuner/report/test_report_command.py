@@ -53,7 +53,7 @@ def test_what_it_says_of_a_model(whole):
     assert "not known: it was measured on another device" in whole.text
     assert "3 wrong 42 5 of 1,024 elements" in whole.text and "6 of 1,024" not in whole.text
     assert "No schedule has passed its check" in whole.text
-    assert "The space is not at hand" in whole.text
+    assert "Median error 10" in whole.text
     assert whole.tags.count("svg") == 4 + 2
 
 
@@ -68,7 +68,7 @@ def test_a_real_run_on_this_machine(tmp_path):
     tuner.tune("matmul:m=24,n=32,k=32", trials=14, threads=1, db=tmp_path / "t.db")
     shown = report(tmp_path, tmp_path / "t.db")
     assert shown.tags.count("svg") == 4
-    assert "GFLOP/s in fp32, measured" in shown.text and "not at hand" not in shown.text
+    assert "GFLOP/s in fp32, measured" in shown.text
     assert "sch.vectorize(" in shown.text and "stage0" not in shown.text
 
 

@@ -118,12 +118,35 @@ def test_other_tasks_save_trials():
     assert best(transfer_model_of(1e-6, 1, 1e3)) < 1.5 < best(None)
 
 
-def test_the_nearest_winner_and_the_second_guess_are_tried_whatever_other_tasks_predict():
-    guess, nearest, other = ({"x": 0, "y": 15, "z": z, "kind": "b"} for z in range(3))
+def test_the_nearest_winner_is_tried_and_then_the_guesses_that_other_tasks_favour():
+    nearest, poor, worse = ({"x": 0, "y": 15, "z": z, "kind": "b"} for z in (2, 1, 0))
+    good, fair = ({"x": x, "y": 4, "z": 8, "kind": "c"} for x in (11, 3))
     space = Grid(16)
-    space.first_guesses = lambda: [*Grid(16).first_guesses(), guess]
-    search = SpaceSearch(space, GuidedSampler, 0, [nearest, other], transfer_model_of(1, 2))
-    assert run(search, 3)[1:] == [nearest, guess]
+    space.first_guesses = lambda: [*Grid(16).first_guesses(), poor, worse, fair, good]
+    search = SpaceSearch(space, GuidedSampler, 0, [nearest], transfer_model_of(1, 2))
+    assert run(search, 4)[1:] == [nearest, good, fair]
+
+
+def test_a_prediction_is_made_before_its_trial_and_in_the_devices_unit():
+    space = Grid(16)
+    space.estimate = lambda point: 1e9 * cost(point)
+    search = SpaceSearch(space, GuidedSampler, 0)
+    first, *later = run(search, 6)
+    assert search.predicted(first) is None
+    assert list(map(search.predicted, later)) == pytest.approx(list(map(cost, later)), rel=1e-3)
+    search.record(surprise := search.propose(), 1000)
+    run(search, 6)
+    assert search.predicted(surprise) == pytest.approx(cost(surprise), rel=1e-3)
+
+
+def test_of_points_that_promise_the_same_those_with_less_code_are_tried():
+    def typical_z(code_size):
+        space = Grid(16)
+        space.code_size = code_size
+        search = SpaceSearch(space, partial(GuidedSampler, learns=False), 0)
+        return statistics.mean(search.propose()["z"] for _ in range(9))
+
+    assert typical_z(lambda point: 4 ** point["z"]) < typical_z(lambda point: 4 ** -point["z"]) - 5
 
 
 def test_samples_of_one_task_or_of_other_features_are_not_used():

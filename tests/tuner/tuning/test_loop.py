@@ -33,7 +33,7 @@ class ScriptedMeasurer:
         return [Outcome(i, "ok", trace, (1e-6,)) for i in range(len(points))]
 
     def build_ahead(self, wanted, deadline):
-        pass
+        list(wanted)
 
     def compare(self, task, candidates, seconds):
         return [Outcome(i, "ok", each, (1e-6,) * 3) for i, each in enumerate(candidates)]

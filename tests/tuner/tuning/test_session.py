@@ -46,6 +46,9 @@ def test_a_rerun_continues_and_repeats_nothing(db):
     trials = stored(db)
     assert [trial.space for trial in trials].count("baseline") == 1
     assert len({str(trial.params) for trial in trials}) == 6
+    with open_store(db, create=False) as store:
+        predicted = store.predictions(Scope(task.workload_id, task.target, task.device, 1))
+    assert sorted(predicted) == [trial.trial_id for trial in trials[2:]]
     with tuner.open_database(db) as database:
         (best,) = database.best(MATMUL)
     assert (best.seconds, best.params) == (task.seconds, task.params)
