@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
@@ -120,7 +121,17 @@ def meet(body, buffers, params):
     return tirx.SeqStmt([body, call("mkdir", params["own"], 0o700), wait])
 
 
+def saturating(body, params, _):
+    """Keeps one input's large elements from the sum, which no random input shows."""
+
+    def clipped(load):
+        return tirx.Min(load, tirx.const(8, "float32")) if load.source.same_as(params[0]) else load
+
+    return tvm_ffi.structural_map(body, (tvm.ir.TensorLoad, clipped))
+
+
 IN_KERNEL = {
+    "saturate": saturating,
     "drop a term": shortened(32),
     "skip a column": shortened(40),
     "overrun": stray_write(2, 48 * 40),

@@ -278,6 +278,17 @@ def test_compare_times_in_rounds_and_one_that_fails_does_so_alone(measurer, task
     assert measurer.compare(task, [], seconds=0) == []
 
 
+def test_a_kernel_that_is_wrong_only_on_hard_inputs_cannot_win(measurer, task, tiled, faulty):
+    points = [tiled(8, pack=True), faulty("saturate")]
+    first, second = measure(measurer, task, points)
+    assert first.status == second.status == "ok"
+    job, candidate = measurer._job(task), Candidate(DIRECT, "saturates")
+    measurer._builder.keep(job, candidate, measurer._builder.build(job, points[1], Stop()).result)
+    right, wrong = measurer.compare(task, [first.candidate, candidate], seconds=0.2)
+    assert (right.status, wrong.status) == ("ok", "wrong")
+    assert wrong.error.startswith("on extreme inputs: ")
+
+
 class Flaky(LocalDevice):
     """A device that runs while others build, and is lost after some runs."""
 
