@@ -161,3 +161,21 @@ def pytorch_kernel(
     with warnings.catch_warnings(action="ignore"):
         layer = torch.jit.optimize_for_inference(torch.jit.trace(TorchLayer().eval(), tensors))
     return lambda: layer(*tensors).numpy()
+
+
+def openvino_model(model: bytes | Path, inputs: Arrays, threads: int) -> Call:
+    """In float32, where OpenVINO would choose bfloat16, and without a copy of the arrays."""
+    import openvino
+
+    core = openvino.Core()
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    options |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
+    read = core.read_model(model)
+    read.reshape({name: list(array.shape) for name, array in inputs.items()})
+    request = core.compile_model(read, "CPU", options).create_infer_request()
+
+    def call() -> list[np.ndarray]:
+        results = request.infer(dict(inputs), share_inputs=True, share_outputs=True)
+        return list(results.to_tuple())
+
+    return call
