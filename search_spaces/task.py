@@ -67,6 +67,17 @@ class Task:
             raise
 
 
+class RewrittenTask(Task):
+    """A task as a variant has rewritten it. Its blocks keep their names, for traces to find."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RewrittenTask, (self.original, self.constants)
+
+    @cached_property
+    def func(self) -> PrimFunc:
+        return self.original
+
+
 def _with_canonical_names(func: PrimFunc) -> PrimFunc:
     # Buffers are renamed too, because TVM names the blocks that it adds after them.
     names = {param: f"arg{i}" for i, param in enumerate(func.params)}

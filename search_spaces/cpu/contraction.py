@@ -14,6 +14,7 @@ from search_spaces.cpu.hardware import cpu_of
 from search_spaces.cpu.problem import Problem, Tiling, sides_of
 from search_spaces.errors import NotApplicable, Rejected
 from search_spaces.inlining import is_padding
+from search_spaces.normal_form import normal_form
 from search_spaces.phases import ScheduleBuilder
 from search_spaces.space import Params, SearchSpace, Value
 from search_spaces.target import Target
@@ -185,7 +186,7 @@ class ContractionSpace(SearchSpace):
         return Tiling(axes, 1, 1, 8, 1, "columns", 1, 1, window, "", "", "tile", False, parallel)
 
     def _problem(self) -> Problem:
-        return Problem.of(self.task, cpu_of(self.target), self.target.threads)
+        return Problem.of(normal_form(self.task), cpu_of(self.target), self.target.threads)
 
     def _parameters(self) -> dict[str, Sequence[Value]]:
         problem, all_ways = self.problem, self._arrangements.values()

@@ -18,6 +18,7 @@ from search_spaces.cpu.accumulators import promote_accumulators
 from search_spaces.cpu.guards import partition_loops, split_vectors, unroll_guarded
 from search_spaces.cpu.hardware import Cpu
 from search_spaces.cpu.high_products import multiply_in_pairs
+from search_spaces.cpu.masks import mask_lanes, shorten_loops
 from search_spaces.cpu.prefetch import insert_prefetches
 from search_spaces.cpu.scratch import Scratch, scratch_of
 from search_spaces.cpu.stack import keep_on_stack
@@ -51,6 +52,8 @@ def lower(module: Any, architecture: str) -> Any:
         _each_function(insert_prefetches),
         _each_function(_tidied(partition_loops)),
         _each_function(_tidied(unroll_guarded)),
+        _each_function(shorten_loops),
+        _each_function(mask_lanes),
         _each_function(_tidied(split_vectors)),
         _each_function(expand_math),
         # Unrolling comes late, since every pass after it has many times as much to read.

@@ -15,9 +15,9 @@ from search_spaces.cpu.dot_products import DotProduct, dot_product_of
 from search_spaces.cpu.hardware import Cpu
 from search_spaces.cpu.padding import unpadded_share
 from search_spaces.inlining import StageFlow
+from search_spaces.normal_form import NormalForm
 from search_spaces.stages import Axis
-from search_spaces.task import Task
-from search_spaces.variants import DIRECT, Variant
+from search_spaces.variants import Variant
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,8 @@ class Problem:
     dot: DotProduct | None = None
 
     @classmethod
-    def of(cls, task: Task, cpu: Cpu, threads: int) -> "Problem":
+    def of(cls, form: NormalForm, cpu: Cpu, threads: int) -> "Problem":
+        task = form.task
         found = find_contraction(StageFlow.of(task.func, task.constants, task.stages))
         position = [stage.name for stage in task.stages].index(found.anchor.name)
         dot = dot_product_of(cpu)
@@ -44,9 +45,9 @@ class Problem:
         elif found.operands[0].buffer.same_as(found.operands[1].buffer):
             variant, dot = Variant("copied_operand", args={"stage": position}), None
         else:
-            return cls(cpu, threads, DIRECT, found)
+            return cls(cpu, threads, form.variant, found)
         found = find_contraction(StageFlow.of(variant.apply(task), task.constants))
-        return cls(cpu, threads, variant, found, dot)
+        return cls(cpu, threads, form.variant.then(variant), found, dot)
 
     @property
     def group(self) -> int:
@@ -82,8 +83,12 @@ class Problem:
 
     @cached_property
     def window(self) -> list[Axis]:
-        """The reduction axes other than the K axis, such as a convolution's filter window."""
-        return [axis for axis in self._reductions if axis is not self.k_axis]
+        """The reduction axes other than the K axis, such as a filter's, longest step first."""
+        varying = [each.offset for each in self.contraction.operands if not each.constant]
+        return sorted(
+            (axis for axis in self._reductions if axis is not self.k_axis),
+            key=lambda axis: [-abs(offset.stride(axis.var) or 0) for offset in varying],
+        )
 
     @cached_property
     def steps(self) -> int:

@@ -124,7 +124,8 @@ def _results_in_lanes(
     if across:  # a square at a time, which lowering transposes in registers
         squares, *columns = builder.split(across[0].handle, [None, width])
         handles.append(squares)
-    if inner := [*(loop.handle for loop in reducing), *columns]:
+    rows = [handles.pop()] if outer and not across and _rows_share(nest, outer[-1], run[-1]) else []
+    if inner := [*rows, *(loop.handle for loop in reducing), *columns]:
         builder.reorder(step, *inner, lane)
     enough = math.prod(map(builder.extent, handles)) >= 16
     _parallelize(builder, handles if enough else [*handles, step], parallel)
@@ -136,6 +137,22 @@ def _results_in_lanes(
             for tap in reducing:
                 builder.unroll(tap.handle)
         builder.decompose_reduction(nest.block, reducing[0].handle)
+
+
+def _rows_share(nest: _StageNest, row: _StageLoop, lane: _StageLoop) -> bool:
+    """Whether a strip of columns is best done for all rows before the next strip.
+
+    So it is if each lane's index is computed, as in a resizing, or all rows sum over one matrix.
+    """
+    reducing = [loop for loop in nest.loops if loop.reduces and loop.extent > _UNROLLED_WINDOW]
+    return any(
+        load.stride(lane.var) is None
+        or (
+            (load.stride(lane.var), load.stride(row.var)) == (1, 0)
+            and any(load.stride(loop.var) for loop in reducing)
+        )
+        for load in nest.loads
+    )
 
 
 def _sum_in_lanes(

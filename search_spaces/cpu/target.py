@@ -9,8 +9,10 @@ import tvm
 from search_spaces.cpu import lowering
 from search_spaces.cpu.contraction import ContractionSpace
 from search_spaces.cpu.dot_products import dot_product_of
+from search_spaces.cpu.fused import FusedSpace
 from search_spaces.cpu.hardware import Cpu
 from search_spaces.cpu.narrow import NarrowSpace
+from search_spaces.cpu.recurrence import RecurrenceSpace
 from search_spaces.cpu.scratch import Scratch
 from search_spaces.cpu.stack import split_into_vectors
 from search_spaces.cpu.stagewise import StagewiseSpace
@@ -50,7 +52,10 @@ class CpuTarget:
         return tvm.target.Target(self.cpu.tvm_options | {"num-cores": self.threads})
 
     def spaces(self) -> Sequence[type[SearchSpace]]:
-        return [NarrowSpace, ContractionSpace, WinogradSpace, StagewiseSpace, GeneratedSpace]
+        return [
+            *(NarrowSpace, ContractionSpace, WinogradSpace, FusedSpace, StagewiseSpace),
+            *(RecurrenceSpace, GeneratedSpace),
+        ]
 
     def register_intrinsics(self) -> None:
         if dot := dot_product_of(self.cpu):

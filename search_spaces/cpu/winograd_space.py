@@ -18,26 +18,26 @@ from search_spaces.cpu.cost_constants import FITTED, CostConstants
 from search_spaces.cpu.dot_products import DotProduct, dot_product_of
 from search_spaces.cpu.hardware import cpu_of
 from search_spaces.cpu.stage_nest import Vectors, schedule_stage
+from search_spaces.cpu.winograd_problem import WinogradProblem
 from search_spaces.errors import NotApplicable, Rejected
 from search_spaces.inlining import StageFlow, inline_stages
+from search_spaces.normal_form import normal_form
 from search_spaces.phases import Block, Loop, ScheduleBuilder
 from search_spaces.space import Params, SearchSpace
 from search_spaces.stages import read_stages
 from search_spaces.target import Target
 from search_spaces.task import Task
 from search_spaces.variants import Variant
-from search_spaces.variants.v1.winograd import WINDOW, read_convolution
+from search_spaces.variants.v1.winograd import WINDOW
 
 _OWN_STAGES = ("weights", "data_half", "data", "products", "results_half", "results")
 _BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32)
-# With fewer channels the transforms cost more than the products save.
-_FEWEST_CHANNELS = 16
 # Four times the largest sum must fit in int32.
 _MOST_INTEGER_CHANNELS = (2**31 - 1) // (4 * WINDOW**2 * 255**2)
 
 
 class WinogradSpace(SearchSpace):
-    """The search space of a 3x3 convolution that is rewritten with Winograd's algorithm."""
+    """The search space of a convolution that is rewritten with Winograd's algorithm."""
 
     name = "winograd"
     rival = True
@@ -46,33 +46,28 @@ class WinogradSpace(SearchSpace):
     def __init__(self, task: Task, target: Target) -> None:
         super().__init__(task, target)
         self._cpu = cpu_of(target)
-        anchor = max(task.stages, key=lambda stage: stage.work)
-        self._position, self._conv = task.stages.index(anchor), read_convolution(anchor)
-        conv = self._conv
-        if (
-            conv.filters.source
-            not in StageFlow.of(task.func, task.constants, task.stages).constants
-        ):
-            raise NotApplicable("its filters are not constant, so each call would transform them")
-        if min(conv.c.extent, conv.k.extent) < _FEWEST_CHANNELS:
-            raise NotApplicable(f"it needs at least {_FEWEST_CHANNELS} channels in and out")
+        self._form = normal_form(task)
+        self._conv = conv = WinogradProblem.of(self._form.task)
+        if min(conv.depth, conv.outputs // conv.groups) < conv.fewest_channels:
+            raise NotApplicable(f"it needs at least {conv.fewest_channels} channels in and out")
         self._dot = self._exact_dot_product() if conv.is_integer else None
         self._lanes = self._dot.lanes if self._dot else self._cpu.vector_bytes // 4
-        self._steps = conv.c.extent // (2 if self._dot else 1)
+        self._steps = conv.depth // (2 if self._dot else 1)
         self.parameters = {
-            "size": (2,) if self._dot else (2, 3, 4),
+            "size": (2,) if self._dot else conv.sizes,
             "rows": range(1, min(self._tiles(2), self._cpu.registers // 2) + 1),
-            "vectors": range(1, min(-(-conv.k.extent // self._lanes), 6) + 1),
+            "vectors": range(1, min(-(-conv.outputs // self._lanes), 6) + 1),
             "row_block": _BLOCK_SIZES,
             "channel_blocks": (1, 2, 4, 8, 16),
             "unroll": [size for size in (1, 2, 4, 8) if self._steps % size == 0],
         }
+        if conv.version > 1 and not any(map(self._beats_the_peak, self.first_guesses())):
+            raise NotApplicable("its transforms would cost more than they save")
 
     def variant(self, params: Params) -> Variant:
         width = int(params["vectors"]) * self._lanes
-        return Variant(
-            "winograd", 1, {"stage": self._position, "size": params["size"], "width": width}
-        )
+        args = {**self._conv.args, "size": params["size"], "width": width}
+        return self._form.variant.then(Variant("winograd", self._conv.version, args))
 
     def remarks(self) -> Iterator[str]:
         price = "and exact" if self._dot else "but larger rounding errors"
@@ -91,6 +86,9 @@ class WinogradSpace(SearchSpace):
             raise Rejected(f"the tile needs more than the {self._cpu.registers} registers")
         if int(params["channel_blocks"]) > self._panels(params):
             raise Rejected("there are more blocks of channels than panels")
+        per_group = self._conv.outputs // self._conv.groups
+        if self._conv.groups > 1 and per_group % (vectors * self._lanes):
+            raise Rejected("a panel would lie in two groups")
         if self._dot and self._panels(params) % int(params["channel_blocks"]):
             raise Rejected("the blocks of channels are uneven")
 
@@ -100,7 +98,7 @@ class WinogradSpace(SearchSpace):
     def features(self, params: Params) -> Sequence[float]:
         parts = self._cycles(params, FITTED)
         shares = [part / sum(parts) for part in parts]
-        sizes = self._steps, self._conv.k.extent, self._tiles(int(params["size"]))
+        sizes = self._steps, self._conv.outputs, self._tiles(int(params["size"]))
         return [*super().features(params), *shares, *map(math.log2, sizes), bool(self._dot)]
 
     def first_guesses(self) -> Iterator[Params]:
@@ -167,8 +165,12 @@ class WinogradSpace(SearchSpace):
             builder.vectorize(loop)
         vectorize_accumulators(builder, products, reduction, lane, self._dot)
 
+    def _beats_the_peak(self, params: Params) -> bool:
+        """Whether the estimate is below what the direct sum takes at two multiply-adds a cycle."""
+        return self.estimate(params) < self._conv.work / (2 * self._lanes * self.target.threads)
+
     def _exact_dot_product(self) -> DotProduct:
-        dot, channels = dot_product_of(self._cpu), self._conv.c.extent
+        dot, channels = dot_product_of(self._cpu), self._conv.depth
         if dot is None or dot.a_dtype != "int16":
             raise NotApplicable("in 8 bits it pays only where the dot product is on int16")
         if channels % 2 or channels > _MOST_INTEGER_CHANNELS:
@@ -212,8 +214,8 @@ class WinogradSpace(SearchSpace):
     def _cycles(self, params: Params, fit: CostConstants) -> tuple[float, float, float]:
         """Estimates the cycles of the products, of the transforms, and of waiting for memory."""
         size, vectors = int(params["size"]), int(params["vectors"])
-        channels, outputs = self._conv.c.extent, self._conv.k.extent
-        square, tiles = (size + WINDOW - 1) ** 2, self._tiles(size)
+        channels, outputs = self._conv.depth * self._conv.groups, self._conv.outputs
+        square, tiles = self._conv.points(size), self._tiles(size)
         rows, row_blocks, row_block = self._row_blocks(params)
         channel_blocks = int(params["channel_blocks"])
 
@@ -252,7 +254,7 @@ class WinogradSpace(SearchSpace):
         return rows, blocks, -(-register_tiles // blocks)
 
     def _tiles(self, size: int) -> int:
-        return math.prod(self._conv.tile_counts(size))
+        return self._conv.tiles(size)
 
     def _panels(self, params: Params) -> int:
-        return -(-self._conv.k.extent // (int(params["vectors"]) * self._lanes))
+        return -(-self._conv.outputs // (int(params["vectors"]) * self._lanes))

@@ -6,19 +6,20 @@ changes and never leaves this table. Its code is frozen in a package of its own,
 
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from search_spaces.errors import ReplayError
 from search_spaces.ir import PrimFunc
-from search_spaces.task import Task
+from search_spaces.task import RewrittenTask, Task
 
 
 @dataclass(frozen=True)
 class Variant:
     """The rewrite of a task that a trace starts from, as a stored trial names it.
 
-    `args` are JSON values. Together with the task, they decide the rewritten function.
+    `args` are JSON values. Together with the task, they decide the rewritten function. The one
+    named `after` is another variant, which rewrites the task first.
     """
 
     name: str = "direct"
@@ -26,7 +27,18 @@ class Variant:
     args: Mapping[str, Any] = field(default_factory=dict)
 
     def apply(self, task: Task) -> PrimFunc:
-        return pkgutil.resolve_name(self._rewrite.function)(task, **self.args)
+        args = dict(self.args)
+        if first := args.pop("after", None):
+            task = RewrittenTask(Variant(**first).apply(task), task.constants)
+        return pkgutil.resolve_name(self._rewrite.function)(task, **args)
+
+    def then(self, other: "Variant") -> "Variant":
+        """This rewrite followed by another, under the name of the other."""
+        if DIRECT in (self, other):
+            return other if self == DIRECT else self
+        if first := other.args.get("after"):
+            self = self.then(Variant(**first))
+        return replace(other, args={**other.args, "after": asdict(self)})
 
     @property
     def error_factor(self) -> float:
@@ -62,6 +74,10 @@ REWRITES = {
     ("dot_groups", 1): Rewrite("search_spaces.variants.v1.operands:group_operands"),
     ("accelerator_tiles", 1): Rewrite("search_spaces.variants.v1.tiles:rewrite"),
     ("narrow_weights", 1): Rewrite("search_spaces.variants.narrow.rewrite:rewrite", 2.0),
+    ("normalized", 1): Rewrite("search_spaces.variants.v2.normalization:rewrite"),
+    ("partial_sums", 1): Rewrite("search_spaces.variants.v2.partial_sums:rewrite"),
+    ("loop_nests", 1): Rewrite("search_spaces.variants.v2.loop_nests:rewrite"),
+    ("winograd", 2): Rewrite("search_spaces.variants.v2.winograd:rewrite", error_factor=16.0),
 }
 
 

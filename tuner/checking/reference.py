@@ -13,6 +13,7 @@ from tvm import s_tir, tirx
 from search_spaces import ir
 from search_spaces.cpu.hardware import host_cpu
 from search_spaces.errors import NotApplicable
+from search_spaces.normal_form import normal_form
 from search_spaces.task import Task
 from tuner.checking.arrays import GuardedArray
 from tuner.checking.error_bounds import (
@@ -242,6 +243,7 @@ def _from_untuned_build(task: Task, inputs: Mapping[int, Array], worst_case: boo
                 raise ScheduleError(f"the untuned function {fault}; make it run first") from None
     outputs = max(sum(result.size for result in results.values()), 1)
     length = max(16, operations // outputs, _longest_sum(task))
+    bounds = _bounds_of_stages(task, inputs, worst_case)
 
     def estimate(i: int, slack: float) -> OutputPart:
         dtype = str(results[i].dtype)
@@ -253,11 +255,29 @@ def _from_untuned_build(task: Task, inputs: Mapping[int, Array], worst_case: boo
         )
         reach = np.maximum(size, other) + np.sqrt(np.mean(size**2))
         error = sum_error(length, dtype, reach, math.inf if worst_case else 0)
+        error = np.maximum(error, bounds.get(i, 0))
         # Twice, because this reference has a rounding error of its own.
         return OutputPart(i, BoundedValue(value, 2 * slack * error))
 
     cached = functools.lru_cache(4)
     return Expected(poison, cached(lambda slack: [estimate(i, slack) for i in results]))
+
+
+def _bounds_of_stages(
+    task: Task, inputs: Mapping[int, Array], worst_case: bool
+) -> dict[int, Array]:
+    """The error bounds of the task's normal form, which follow a sum through what comes after it.
+
+    The values still come from the function as it is written, so that they check the normal form.
+    """
+    try:
+        normal = normal_form(task).task
+        if choose_samples(normal, FULL_EFFORT):
+            return {}
+        found = evaluate(normal, inputs, worst_case=worst_case)
+    except (NotApplicable, NotEvaluable):
+        return {}
+    return {i: each.error for i, each in found.items() if each.error is not None}
 
 
 def _run_untuned(task: Task, arguments: Mapping[int, Array]) -> list[dict[int, Array]]:

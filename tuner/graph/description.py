@@ -11,8 +11,9 @@ from db.records import WorkloadRecord
 from search_spaces import ir
 from search_spaces.analysis import is_contraction
 from search_spaces.errors import NotApplicable
-from search_spaces.stages import Stage, read_stages
-from search_spaces.task import Task
+from search_spaces.normal_form import normal_form
+from search_spaces.stages import Stage
+from search_spaces.task import RewrittenTask, Task
 from tuner.graph.identity import family_id, workload_id
 from tuner.graph.labels import label_of_function, label_of_stages
 from tuner.graph.patterns import points
@@ -22,7 +23,7 @@ ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Max, tirx.Min)
 
 def describe(task: Task) -> WorkloadRecord:
     try:
-        stages = read_stages(task.original)
+        stages = _stages_as_named(task)
     except NotApplicable:
         nests = _loop_nests(task.original.body, ())
         extents = max((extents for extents, _ in nests), key=math.prod, default=())
@@ -33,6 +34,11 @@ def describe(task: Task) -> WorkloadRecord:
         extents = tuple(axis.extent for axis in heaviest.axes)
         flops, label = _flops(stages), label_of_stages(stages, heaviest, task)
     return WorkloadRecord(workload_id(task), label, flops, family_id(task), extents)
+
+
+def _stages_as_named(task: Task) -> Sequence[Stage]:
+    """The normal form, in which no inserted zero counts as work, under the author's names."""
+    return normal_form(RewrittenTask(task.original, task.constants)).task.stages
 
 
 def _weight(stage: Stage) -> tuple[bool, bool, int]:

@@ -8,11 +8,13 @@ import tvm
 
 from search_spaces.analysis import is_contraction
 from search_spaces.cpu.contraction import ContractionSpace
-from search_spaces.cpu.problem import Side, Tiling, sides_of
+from search_spaces.cpu.hardware import cpu_of
+from search_spaces.cpu.problem import Problem, Side, Tiling, sides_of
 from search_spaces.cpu.stagewise import StagewiseSpace
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.errors import NotApplicable, Rejected
 from search_spaces.ir import PrimFunc
+from search_spaces.normal_form import NormalForm
 from search_spaces.space import Params, SearchSpace, schedule_point
 from search_spaces.target import Target
 from search_spaces.task import Task
@@ -63,6 +65,9 @@ class EvenContractionSpace(ContractionSpace):
                 point[name] = smaller.pop()
         return super().normalize(point)
 
+    def _problem(self) -> Problem:
+        return Problem.of(NormalForm(self.task, DIRECT), cpu_of(self.target), self.target.threads)
+
     def _sides(self, params: Params) -> tuple[Side, Side]:
         fields: dict[str, Any] = dict(params)
         return sides_of(self.problem, self._arrangements[fields["axes"]], Tiling(**fields))
@@ -78,3 +83,7 @@ class EvenStagewiseSpace(StagewiseSpace):
         guess = schedule_point(self, next(iter(self.first_guesses())))
         if stock_slowdown(task, guess.mod["main"]) > _MOST_SLOWDOWN:
             raise NotApplicable("its vectors leave a remainder")
+
+    def _form(self) -> NormalForm:
+        """Stock TVM replays a trace on the function as it is written."""
+        return NormalForm(self.task, DIRECT)

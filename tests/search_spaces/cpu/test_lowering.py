@@ -7,6 +7,7 @@ import tvm
 from tvm import s_tir, te, tirx, topi
 
 from search_spaces import ir
+from search_spaces.cpu.contraction import ContractionSpace
 from search_spaces.cpu.hardware import host_cpu, parse_cpu
 from search_spaces.cpu.stagewise import StagewiseSpace
 from search_spaces.cpu.target import CpuTarget
@@ -101,7 +102,7 @@ def test_every_other_element_is_loaded_without_reading_past_the_end():
 @pytest.mark.parametrize("left", ["whole", "block"])
 def test_an_operand_is_widened_in_vectors_whatever_its_channels(left, task_of):
     target = CpuTarget(parse_cpu("haswell"), threads=1)
-    space = target.spaces()[0](
+    space = ContractionSpace(
         task_of("conv2d:c=144,h=7,w=7,k=24,r=1,layout=nhwc,dtype=int8"), target
     )
     point = {**next(iter(space.first_guesses())), "axes": "12x3", "left": left, "row_block": 4}
@@ -111,7 +112,7 @@ def test_an_operand_is_widened_in_vectors_whatever_its_channels(left, task_of):
 
 
 def test_sums_of_a_block_stay_out_of_memory_while_they_grow(task_of):
-    space = HOST.spaces()[0](task_of("matmul:m=96,n=128,k=512"), HOST)
+    space = ContractionSpace(task_of("matmul:m=96,n=128,k=512"), HOST)
     point = space.normalize(
         {**next(iter(space.first_guesses())), "depth_blocks": 2, "row_block": 4}
     )

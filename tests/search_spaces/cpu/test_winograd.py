@@ -53,10 +53,10 @@ def test_8_bits_are_refused_where_it_would_be_slower_or_could_overflow(
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ("c=32,k=32,r=3,stride=2", "stride 1"),
-        ("c=32,k=32,r=3,dilation=2", "dense 3x3"),
-        ("c=32,k=32,r=3,groups=2", "dense 3x3"),
-        ("c=32,k=32,r=5", "dense 3x3"),
+        ("c=32,k=32,r=3,stride=2", "cost more than they save"),
+        ("c=32,k=32,r=2,stride=2", "no window that is longer than its stride"),
+        ("c=32,k=32,r=3,groups=32", "do not fall into groups"),
+        ("c=32,k=32,r=5,dtype=int8", "not a float32 convolution"),
         ("c=3,k=32,r=3", "at least 16 channels"),
     ],
 )

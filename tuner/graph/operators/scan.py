@@ -1,16 +1,16 @@
 """Cumulative sums and products."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from tvm.script import tirx as T
+from tvm import s_tir, tirx
 
 from search_spaces import ir
-from search_spaces.ir import Buffer, PrimFunc
+from search_spaces.ir import Buffer, Expr, PrimFunc
 from search_spaces.stages import REDUCER_NODES
-from tuner.graph.formulas import identity_of, index
+from tuner.graph.formulas import INDEX, identity_of, index, load, new_buffer
 from tuner.graph.operators.base import Lowering, Operator
 from tuner.graph.shapes import ValueType, axes_within
 
@@ -44,21 +44,27 @@ class Scan(Operator):
 
     def _function(self, lines: Sequence[int], dtype: str) -> PrimFunc:
         """A recurrence is no stage, since each result is read from the buffer being filled."""
-        rows, length, columns = shape = [index(extent) for extent in lines]
+        x, out = (new_buffer(name, lines, dtype) for name in ("x", "out"))
         combine, start = REDUCER_NODES[self.reducer], identity_of(self.reducer, dtype)
-        first, step = (length - 1, -1) if self.reverse else (index(0), 1)
-        lag, name = step * self.exclusive, "cumsum" if self.reducer == "sum" else "cumprod"
-        is_inclusive = not self.exclusive
+        first, step = (lines[1] - 1, -1) if self.reverse else (0, 1)
 
-        @T.prim_func(s_tir=True)
-        def main(x: T.Buffer(shape, dtype), out: T.Buffer(shape, dtype)):  # type: ignore[no-untyped-def]
-            T.func_attr({"tirx.noalias": True})
-            for i, j in T.grid(rows, columns):
-                out[i, first, j] = x[i, first, j] if is_inclusive else start
-            for i, t, j in T.grid(rows, length - 1, columns):
-                with T.sblock(name):
-                    out[i, first + (t + 1) * step, j] = combine(
-                        out[i, first + t * step, j], x[i, first + (t + 1) * step - lag, j]
-                    )
+        def nest(steps: int, update: Callable[[Expr, Expr, Expr], Any]) -> Any:
+            counters = [tirx.Var(name, INDEX) for name in "itj"]
+            body = update(counters[0], counters[1] * step + first, counters[2])
+            for var, extent in zip(counters[::-1], (lines[2], steps, lines[0]), strict=True):
+                body = tirx.For(var, index(0), index(extent), tirx.ForKind.SERIAL, body)
+            return body
 
-        return main
+        def begin(i: Expr, t: Expr, j: Expr) -> Any:
+            return tirx.BufferStore(out, start if self.exclusive else load(x, [i, t, j]), [i, t, j])
+
+        def advance(i: Expr, t: Expr, j: Expr) -> Any:
+            term = load(x, [i, t if self.exclusive else t + step, j])
+            return tirx.BufferStore(out, combine(load(out, [i, t, j]), term), [i, t + step, j])
+
+        body = ir.sequence([nest(1, begin), nest(lines[1] - 1, advance)][: 1 + (lines[1] != 1)])
+        name = "cumsum" if self.reducer == "sum" else "cumprod"
+        regions = [ir.whole_region(x)], [ir.whole_region(out)]
+        body = s_tir.SBlockRealize([], True, s_tir.SBlock([], *regions, name, body))
+        body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+        return tirx.PrimFunc([x, out], body).with_attr({"s_tir": True, "tirx.noalias": True})

@@ -1,17 +1,17 @@
 """Transposed convolutions, which are computed without inserting zeros between the pixels."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
+from search_spaces.variants.v2.transposed import TransposedAxis, overlap_add
 from tuner.graph.errors import require
-from tuner.graph.formulas import compute, literal, load, numbered
+from tuner.graph.formulas import compute, load, numbered
+from tuner.graph.loop_nests import widened
 from tuner.graph.operators.base import Lowering, Operator
 from tuner.graph.operators.products import Conv, ZeroPoints
 from tuner.graph.shapes import ValueType, Window, fixed, sum_dtype
@@ -49,28 +49,37 @@ class ConvTranspose(Operator):
         network, (x, w), zeros = lowering.network, operands, self.zero_points
         (batch, *image, channels), (filters, depth, *taps) = ir.shape_of(x), ir.shape_of(w)
         groups, count = channels // depth, math.prod(taps)
+        per_group = filters // groups
         if zeros is not None and (data := network.data_of(w)) is not None:
             w = network.constant(np.subtract(data, zeros.weights, dtype=np.int16))
             zeros = ZeroPoints(zeros.input)
-        w = network.reshape(w, [groups, filters // groups, depth, count])
-        w = network.reshape(network.transpose(w, [0, 3, 1, 2]), [count * filters, depth, 1, 1])
-        x = network.reshape(x, [1, 1, batch * math.prod(image), channels])
-        products = Conv((Window(1), Window(1)), zeros).lower(lowering, [x, w])
-        products = network.reshape(products, [batch, *image, groups, *taps, filters // groups])
+        w = network.transpose(network.reshape(w, [groups, per_group, depth, count]), [0, 3, 1, 2])
+        if is_depthwise := depth == 1 and zeros is None:
+            # Its products sum nothing, so storing them would cost more than making them.
+            w = network.transpose(network.reshape(w, [groups, count, per_group]), [1, 0, 2])
+            w = network.reshape(w, [*taps, groups, per_group])
+        else:
+            w = network.reshape(w, [count * filters, depth, 1, 1])
+            pixels = network.reshape(x, [1, 1, batch * math.prod(image), channels])
+            products = Conv((Window(1), Window(1)), zeros).lower(lowering, [pixels, w])
+            products = network.reshape(products, [batch, *image, groups, *taps, per_group])
+
+        def product(n: Expr, at: Sequence[Expr], group: Expr, tap: Sequence[Expr], k: Expr) -> Expr:
+            if is_depthwise:
+                return widened(load(x, [n, *at, group])) * widened(load(w, [*tap, group, k]))
+            return load(products, [n, *at, group, *tap, k])
+
+        axes = [
+            TransposedAxis(extent, each.taps, each.stride, each.dilation, each.before)
+            for extent, each in zip(image, self.windows, strict=True)
+        ]
 
         def element(n: Expr, *at: Expr) -> Expr:
-            *positions, group, channel = at
-            terms = []
-            for ranks in np.ndindex(*(_overlap(window) for window in self.windows)):
-                found = map(_source, self.windows, image, positions, ranks)
-                pixel, tap, inside = zip(*found, strict=True)
-                product = load(products, [n, *pixel, group, *tap, channel])
-                zero = literal(0, ir.dtype_of(product))
-                terms.append(tirx.if_then_else(functools.reduce(tirx.And, inside), product, zero))
-            return functools.reduce(tirx.Add, terms)
+            *positions, group, k = at
+            return overlap_add(axes, positions, lambda i, t: product(n, i, group, t, k))
 
         sizes = self._sizes(image)
-        extents = numbered([batch, *sizes, groups, filters // groups])
+        extents = numbered([batch, *sizes, groups, per_group])
         result = network.add(compute("overlap_add", extents, element), keep_order=True)
         return network.reshape(result, [batch, *sizes, filters])
 
@@ -79,18 +88,3 @@ class ConvTranspose(Operator):
             (n - 1) * w.stride + (w.taps - 1) * w.dilation + 1 - w.before - w.after
             for n, w in zip(image, self.windows, strict=True)
         ]
-
-
-def _overlap(window: Window) -> int:
-    """The most taps that add to one position."""
-    return -(-window.taps // (window.stride // math.gcd(window.stride, window.dilation)))
-
-
-def _source(window: Window, extent: int, position: Expr, rank: int) -> tuple[Expr, Expr, Expr]:
-    """The pixel and the tap of a position's `rank`th product, and whether there is one."""
-    common, uncut = math.gcd(window.stride, window.dilation), position + window.before
-    period = window.stride // common
-    tap = uncut // common * pow(window.dilation // common, -1, period) % period + rank * period
-    pixel = (uncut - tap * window.dilation) // window.stride
-    inside = tirx.all(uncut % common == 0, tap < window.taps, pixel >= 0, pixel < extent)
-    return pixel, tap, inside
