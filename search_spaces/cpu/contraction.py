@@ -24,6 +24,8 @@ from search_spaces.variants import Variant
 _BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024)
 _MOST_ACCUMULATOR_BYTES = 256 * 1024
 _LARGEST_BODY = 400
+# The rest of a kernel takes about as long to compile as this many multiply-adds.
+_CODE_AROUND_THE_BODY = 150
 _WINDOWS = ("outer", "rows", "inner", "unrolled")
 _MODES = ("direct", "packed", "inline", "block", "whole")
 # Each earlier guess with the same arrangement makes a guess count as this much slower, for variety.
@@ -86,11 +88,7 @@ class ContractionSpace(SearchSpace):
         block_bytes = rows.block_elements * columns.block_elements * problem.accumulator_bytes
         if tiling.epilogue == "block" and block_bytes > _MOST_ACCUMULATOR_BYTES:
             raise Rejected("a block's accumulators do not fit in the cache")
-        unrolled = {"outer": [], "unrolled": problem.window}.get(tiling.window, problem.window[-1:])
-        if (
-            accumulators * tiling.unroll * math.prod(axis.extent for axis in unrolled)
-            > _LARGEST_BODY
-        ):
+        if self._body_size(tiling) > _LARGEST_BODY:
             raise Rejected("the unrolled loop is too long")
 
     def normalize(self, params: Params) -> Params:
@@ -143,6 +141,14 @@ class ContractionSpace(SearchSpace):
             *(len(problem.window), problem.group, problem.k_axis is None),
         ]
 
+    def code_size(self, params: Params) -> float:
+        tiling = _tiling(params)
+        # The tile is copied for each edge of inlined padding, and for each remainder.
+        copies = 3 if "inline" in (tiling.left, tiling.right) else 1
+        for side in sides_of(self.problem, self._arrangements[tiling.axes], tiling):
+            copies *= 2 if side.extent % side.tile else 1
+        return _CODE_AROUND_THE_BODY + copies * self._body_size(tiling)
+
     def first_guesses(self) -> Iterator[Params]:
         """For each of the best few register tiles, the point with the lowest estimate."""
         found: list[Params] = []
@@ -165,6 +171,13 @@ class ContractionSpace(SearchSpace):
             ranked, key=lambda p: self.estimate(p) * _REPETITION ** repeats[ranked.index(p)]
         )
 
+    def _body_size(self, tiling: Tiling) -> int:
+        """The multiply-adds of the innermost loop, once it is unrolled."""
+        window = self.problem.window
+        unrolled = {"outer": [], "unrolled": window}.get(tiling.window, window[-1:])
+        steps = tiling.unroll * math.prod(axis.extent for axis in unrolled)
+        return tiling.rows * tiling.vectors * steps
+
     def _with_each_tile(self, point: Params) -> Iterable[Params]:
         return self.legal_points(
             {**point, "rows": rows, "vectors": vectors}
@@ -175,9 +188,14 @@ class ContractionSpace(SearchSpace):
     def _descend(self, point: Params) -> Params:
         """Coordinate descent on the estimate, which keeps the point's register tile."""
         free = [name for name in self.parameters if name not in ("axes", "rows", "vectors")]
+        least, settled = self.estimate(point), set[str]()
         for name in free * 2:
-            changed = [{**point, name: choice} for choice in self.parameters[name]]
-            point = min([point, *self.legal_points(changed)], key=self.estimate)
+            choices = [each for each in self.parameters[name] if each != point[name]]
+            changed = [] if name in settled else [{**point, name: each} for each in choices]
+            for other in self.legal_points(changed):
+                if other != point and (cost := self.estimate(other)) < least:
+                    point, least, settled = other, cost, set()
+            settled.add(name)
         return point
 
     def _plain_tiling(self, axes: str) -> Tiling:
