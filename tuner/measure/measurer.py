@@ -272,7 +272,7 @@ def _run(
         return _scaled_to_whole(executable, device.run(job, executable, best, stop))
     except Fault as fault:
         # Without its traceback, which would keep the build in memory.
-        return Fault(fault.status, fault.text)
+        return Fault(fault.status, fault.text, fault.rejected)
 
 
 def _scaled_to_whole(executable: Executable, result: Timings | Fault) -> Timings | Fault:

@@ -132,7 +132,11 @@ class WorkerDevice:
             self._threads = job.target.threads
             self._worker = Worker(timing.thread_pool_settings(self._threads))
         limit = self._limits.reference(job.operations)
-        self._load_step(job, "computing the reference", limit, stop, runner.set_up, job)
+        try:
+            self._load_step(job, "computing the reference", limit, stop, runner.set_up, job)
+        except Fault as fault:
+            # No candidate has run yet, so none is stored as having failed.
+            raise Fault(fault.status, fault.text, rejected=True) from None
         if executable is not None:
             limit = self._limits.build + self._limits.run(job.operations, None)
             call = runner.load, job, self._loader, executable

@@ -29,7 +29,8 @@ class Outcome:
     """The result for the `index`-th thing asked. A point that failed to schedule has no candidate.
 
     `timings` are costs of one call of the kernel, in the device's unit. `rejected` says that the
-    space turned the point down while scheduling it; `error` then has its reason.
+    space turned the point down while scheduling it, or that the task has no reference. Either is no
+    fault of a candidate; `error` then has the reason.
     """
 
     index: int

@@ -9,6 +9,7 @@ import pytest
 from tvm import te, tirx
 from tvm.script import tirx as T
 
+from search_spaces import ir
 from search_spaces.candidate import Candidate
 from search_spaces.task import Task
 from search_spaces.variants import DIRECT
@@ -19,12 +20,15 @@ from tuner.measure.devices import device_name
 from tuner.measure.local.device import LocalDevice
 from tuner.measure.measurer import Measurer, open_measurer
 from tuner.measure.options import DeviceOptions
-from tuner.schedules.outcomes import Point
+from tuner.measure.untuned_slice import slice_of
+from tuner.schedules.outcomes import ESTIMATED_BASELINE, Point
 from tuner.schedules.spaces import BASELINE, SpaceChoice
 from tuner.schedules.targets import open_target
 from tuner.system import machine_lock, workers
 from tuner.system.faults import DeviceLost
 from tuner.system.limits import Limits, Stop
+from tuner.system.machine import available_cores
+from tuner.workloads.loading import load_workload
 
 
 def opened(**options):
@@ -200,6 +204,26 @@ def test_a_task_that_calls_a_missing_function_names_it(measurer):
     (outcome,) = measure(measurer, Task.of(te.create_prim_func([a, b])), [Point(BASELINE, {})])
     assert outcome.status != "ok"
     assert "no_such_f" in outcome.error
+    assert outcome.rejected, "the reference failed, so no trial is to be stored"
+
+
+def test_kernels_are_timed_on_as_many_threads_as_an_export_starts(task, tiled):
+    threads = available_cores()  # twice what TVM would start by itself
+    with opened(threads=threads) as measurer:
+        (outcome,) = measure(measurer, task, [tiled(7, parallel=True)])
+        assert outcome.status == "ok"
+        assert max(each.num_threads() for each in worker_processes()) == threads
+
+
+def test_a_slice_of_untuned_code_does_its_share_and_stands_for_the_whole():
+    task = load_workload("conv2d:c=64,h=30,w=30,k=64,r=3,pad=1,relu=1", {}).tasks[0].task
+    program, share = slice_of(task)
+    assert 0.5 < ir.count_stores(program.kernel.body) / 2**20 < 2 and share < 0.1
+    # The simulator's cycles are the same however busy this machine is.
+    task = load_workload("matmul:m=128,n=128,k=256,dtype=int8", {}).tasks[0].task
+    with opened(target="gemmini") as simulator:
+        estimate, whole = measure(simulator, task, [ESTIMATED_BASELINE, Point(BASELINE, {})])
+    assert estimate.timings == pytest.approx(whole.timings, rel=0.01)
 
 
 def test_work_cut_off_by_the_deadline_has_no_outcome(measurer, task, tiled, faulty):

@@ -128,3 +128,19 @@ def test_workers_come_again_after_their_source_is_ended():
         workers._zygote.process.wait()
         worker.start(Stop())
         assert worker.call(60, Stop(), os.getppid) != before
+
+
+def test_time_in_which_other_programs_have_the_core_is_not_the_workers():
+    work = "import time\nend = time.process_time() + 0.2\nwhile time.process_time() < end: pass"
+    core = {min(os.sched_getaffinity(0))}
+    with workers.Worker() as worker:
+        worker.call(60, Stop(), os.sched_setaffinity, 0, core)
+        others = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(5)]
+        try:
+            for each in others:
+                os.sched_setaffinity(each.pid, core)
+            assert worker.call(0.7, Stop(), exec, work, {}) is None
+        finally:
+            for each in others:
+                each.kill()
+                each.wait()

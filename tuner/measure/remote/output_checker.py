@@ -56,7 +56,7 @@ class OutputChecker:
                     return self._worker.run(limit, stop, function, job, *arguments)
                 except Fault as new:
                     fault = self._faults[job] = new.during("computing the reference")
-            raise Fault(fault.status, fault.text)
+            raise Fault(fault.status, fault.text, rejected=True)  # it is no candidate's fault
 
 
 def _arguments(job: MeasureJob) -> dict[int, ArgumentData]:
