@@ -24,7 +24,7 @@ from tuner.checking.error_bounds import (
     numpy_type,
     widened,
 )
-from tuner.checking.evaluator import evaluate
+from tuner.checking.evaluator import Sample, evaluate
 from tuner.checking.inputs import make_inputs
 from tuner.checking.sampling import FULL_EFFORT, Effort, choose_samples, sizes_computed
 from tuner.checking.sums import sum_error
@@ -104,8 +104,8 @@ def output_parts(
 ) -> list[OutputPart]:
     """The outputs, or samples of them if all would take more effort. Raises NotEvaluable."""
     return [
-        OutputPart(i, wanted, sample and sample[task.func.params[i]])
-        for sample in choose_samples(task, effort) or [None]
+        OutputPart(i, wanted, None if sample is None else sample[task.func.params[i]])
+        for sample in _samples_or_whole(task, effort)
         for i, wanted in evaluate(task, inputs, slack, worst_case=worst_case, sample=sample).items()
     ]
 
@@ -140,7 +140,7 @@ def require_memory(task: Task, what: str = "this workload") -> None:
     computed = [buffer for block in blocks for buffer in block.alloc_buffers]
     computed += [task.func.params[i] for i in task.outputs]
     try:
-        samples = choose_samples(task) or [None]
+        samples = _samples_or_whole(task, FULL_EFFORT)
         in_reference = sum(sum(sizes_computed(task, each).values()) for each in samples)
     except NotApplicable:
         in_reference = sum(map(_elements, computed))
@@ -171,6 +171,11 @@ def describe_difference(
         f"at {part.index_of(at)} got {got[at]:{style}}"
         f"{' (as before the call)' if unwritten else ''}, wanted {wanted.value[at]:{style}}{bound}"
     )
+
+
+def _samples_or_whole(task: Task, effort: Effort) -> Sequence[Sample | None]:
+    samples: Sequence[Sample | None] = choose_samples(task, effort)
+    return samples or [None]
 
 
 def _elements(buffer: Any) -> int:
