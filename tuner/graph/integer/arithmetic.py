@@ -2,14 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
-from tuner.graph.basics import clamped, pointwise
+from tuner.graph.basics import clamped, limits_of, pointwise
 from tuner.graph.formulas import compute, literal, load, numbered
 from tuner.graph.integer.rescale import (
     Sums,
@@ -59,19 +61,43 @@ def add(
     """
     results = output(scale(left.values()[:, None] + right.values()))
     if (fit := _linear_fit(left, right, scale, results, output)) is not None:
-        shift, numbers = fit
-
-        def formula(a: Expr, b: Expr, p: Expr, q: Expr, c: Expr) -> Expr:
-            total = a.astype("int32") * p + b.astype("int32") * q + c
-            return saturated(total >> shift, output.dtype)
-
-        constants = [network.parameter(np.asarray(number, np.int32)) for number in numbers]
-        total = pointwise(network, "add", formula, left.tensor, right.tensor, *constants)
-        return within_bounds(network, total, output)
+        return _linear_sum(network, (left.tensor, right.tensor), *fit, output)
     a, b = (materialized(network, _scaled(network, term)) for term in (left, right))
     total = pointwise(network, "add", lambda x, y: x * left.sign + y * right.sign, a, b)
     reach = np.asarray(sum(np.abs(term.values()).max() for term in (left, right)))
     return rescale(network, Sums(total, np.zeros((), np.int64), -reach, reach), scale, output)
+
+
+def add_rounding_once(
+    network: Network, left: Term, right: Term, scale: Scale, output: OutputQuantization
+) -> Buffer:
+    """The step nearest to `scale(left + right)`, unless that is within 0.002 steps of a tie."""
+    shift, terms = 18, (left, right)
+    p, q = (round(term.slope * scale.factor.item() * 2**shift) for term in terms)
+    if (abs(p) + abs(q)) * 512 + (257 << shift) >= 2**31:
+        return add(network, left, right, scale, output)
+    c = (2 * output.zero_point + 1 << shift - 1) - p * left.zero_point - q * right.zero_point
+    tensors = [
+        network.parameter(data.ravel()) if data is not None and data.size == 1 else term.tensor
+        for term in terms
+        for data in [network.data_of(term.tensor)]
+    ]
+    return _linear_sum(network, tensors, shift, (p, q, c), output)
+
+
+def _linear_sum(
+    network: Network,
+    tensors: Sequence[Buffer],
+    shift: int,
+    numbers: tuple[int, int, int],
+    output: OutputQuantization,
+) -> Buffer:
+    def formula(a: Expr, b: Expr, p: Expr, q: Expr, c: Expr) -> Expr:
+        total = a.astype("int32") * p + b.astype("int32") * q + c
+        return saturated(total >> shift, output.dtype)
+
+    constants = [network.parameter(np.asarray(number, np.int32)) for number in numbers]
+    return within_bounds(network, pointwise(network, "add", formula, *tensors, *constants), output)
 
 
 def multiply(network: Network, a: Buffer, a_zero: int, b: Buffer, b_zero: int) -> Sums:
@@ -119,12 +145,27 @@ def quantize(
     return pointwise(network, "quantize", formula, x)
 
 
-def dequantize(network: Network, sums: Sums, scale: Array) -> Buffer:
+def quantize_by_parameters(
+    network: Network, x: Buffer, scale: float, output: OutputQuantization
+) -> Buffer:
+    numbers = (network.parameter(np.asarray(n, np.float32)) for n in (scale, output.zero_point))
+    codes = pointwise(network, "quantize", partial(rounded_to_even, output.dtype), x, *numbers)
+    return within_bounds(network, codes, output)
+
+
+def rounded_to_even(dtype: str, value: Expr, scale: Expr, zero_point: Expr) -> Expr:
+    """The integer that stands for a float32, as ONNX defines it."""
+    whole = tirx.nearbyint(value / scale) + zero_point.astype("float32")
+    return clamped(whole, *limits_of(dtype)).astype("int32").astype(dtype)
+
+
+def dequantize(network: Network, sums: Sums, scale: Array, *, is_shared: bool = False) -> Buffer:
     def formula(x: Expr, offset: Expr, step: Expr) -> Expr:
         return (x.astype("int32") + offset).astype("float32") * step
 
     constants = sums.offset.astype(np.int32), scale.astype(np.float32)
-    return pointwise(network, "dequantize", formula, sums.tensor, *map(network.constant, constants))
+    tensors = map(network.parameter if is_shared else network.constant, constants)
+    return pointwise(network, "dequantize", formula, sums.tensor, *tensors)
 
 
 def _scaled(network: Network, term: Term) -> Sums:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from tvm import tirx
@@ -14,6 +15,7 @@ from tuner.graph import basics, layers, loop_nests
 from tuner.graph.errors import Unsupported
 from tuner.graph.formulas import broadcast_load, compute, literal, load, numbered, reduce
 from tuner.graph.integer import contractions
+from tuner.graph.integer.arithmetic import rounded_to_even
 from tuner.graph.integer.scales import Array
 from tuner.graph.network import Network
 from tuner.graph.operators.base import Lowering, Operator
@@ -78,12 +80,9 @@ class DynamicQuantize(Operator):
                 .astype(self.dtype)
             )
 
-        def code(value: Expr, scale: Expr, zero: Expr) -> Expr:
-            whole = tirx.nearbyint(value / scale) + zero.astype("float32")
-            return basics.clamped(whole, least, most).astype("int32").astype(self.dtype)
-
         scale = network.add(compute("scale", each, step))
         zero = network.add(compute("zero_point", each, middle))
+        code = partial(rounded_to_even, self.dtype)
         return [basics.pointwise(network, "quantize", code, x, scale, zero), scale, zero]
 
 
@@ -149,7 +148,7 @@ class IntegerConv(Operator):
         if excess.any():
             pixels = basics.reduce_axes(network, x, [-1], "sum")
             ones = network.constant(np.ones((1, 1, *weights.shape[2:]), np.int32))
-            windowed = layers.conv2d(network, pixels, ones, (windows[0], windows[1]))
+            windowed = layers.convolution(network, pixels, ones, windows)
             sums = _less(network, sums, network.constant(-excess.astype(np.int32)), windowed)
         sums = _less(network, sums, zero, network.constant(weights.sum((1, 2, 3), np.int32)))
         return sums if len(shape) == 4 else network.reshape(sums, [batch, *ir.shape_of(sums)[2:]])

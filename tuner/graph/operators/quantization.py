@@ -18,19 +18,24 @@ from tuner.graph.shapes import (
 
 @dataclass(frozen=True, eq=False)
 class Quantize(Operator):
-    """A division of floats by `scale`. Halves round to even, or else away from zero."""
+    """A division of floats by `scale`. Halves round to even, or else away from zero.
+
+    If it `is_shared`, its numbers are no part of its task, which other layers can then share.
+    """
 
     scale: float
     output: OutputQuantization
     to_even: bool
+    is_shared: bool = False
 
     def infer(self, operands: Sequence[ValueType]) -> ValueType:
         return ValueType(operands[0].shape, self.output.dtype)
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
-        return arithmetic.quantize(
-            lowering.network, operands[0], self.scale, self.output, to_even=self.to_even
-        )
+        network, (x,) = lowering.network, operands
+        if self.is_shared and self.to_even:
+            return arithmetic.quantize_by_parameters(network, x, self.scale, self.output)
+        return arithmetic.quantize(network, x, self.scale, self.output, to_even=self.to_even)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +44,14 @@ class Dequantize(Operator):
 
     scales: Array
     zero_points: Array | int = 0
+    is_shared: bool = False
 
     def infer(self, operands: Sequence[ValueType]) -> ValueType:
         return ValueType(operands[0].shape, "float32")
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
         sums = lowering.sums_of(operands[0], self.zero_points)
-        return arithmetic.dequantize(lowering.network, sums, self.scales)
+        return arithmetic.dequantize(lowering.network, sums, self.scales, is_shared=self.is_shared)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,12 +94,16 @@ class Addend:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedAdd(Operator):
-    """The sum `scale(left + right)` of two 8-bit tensors."""
+    """The sum `scale(left + right)` of two 8-bit tensors.
+
+    If it `is_shared`, it is rounded only once, in the one form that all such sums share.
+    """
 
     left: Addend
     right: Addend
     scale: Scale
     output: OutputQuantization
+    is_shared: bool = False
 
     def infer(self, operands: Sequence[ValueType]) -> ValueType:
         return ValueType(broadcast(*(x.shape for x in operands)), self.output.dtype)
@@ -103,7 +113,8 @@ class QuantizedAdd(Operator):
             arithmetic.Term(x, side.zero_point, side.scales, side.sign)
             for x, side in zip(operands, (self.left, self.right), strict=True)
         )
-        return arithmetic.add(lowering.network, left, right, self.scale, self.output)
+        add = arithmetic.add_rounding_once if self.is_shared else arithmetic.add
+        return add(lowering.network, left, right, self.scale, self.output)
 
 
 @dataclass(frozen=True, eq=False)

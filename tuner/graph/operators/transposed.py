@@ -11,6 +11,7 @@ from search_spaces.ir import Buffer, Expr
 from search_spaces.variants.v2.transposed import TransposedAxis, overlap_add
 from tuner.graph.errors import require
 from tuner.graph.formulas import compute, load, numbered
+from tuner.graph.integer.rescale import Sums
 from tuner.graph.loop_nests import widened
 from tuner.graph.operators.base import Lowering, Operator
 from tuner.graph.operators.products import Conv, ZeroPoints
@@ -50,8 +51,10 @@ class ConvTranspose(Operator):
         (batch, *image, channels), (filters, depth, *taps) = ir.shape_of(x), ir.shape_of(w)
         groups, count = channels // depth, math.prod(taps)
         per_group = filters // groups
+        reach = None
         if zeros is not None and (data := network.data_of(w)) is not None:
-            w = network.constant(np.subtract(data, zeros.weights, dtype=np.int16))
+            w = network.constant(centred := np.subtract(data, zeros.weights, dtype=np.int16))
+            reach = 255 * np.abs(centred).reshape(filters, -1).sum(1, np.int64).max()
             zeros = ZeroPoints(zeros.input)
         w = network.transpose(network.reshape(w, [groups, per_group, depth, count]), [0, 3, 1, 2])
         if is_depthwise := depth == 1 and zeros is None:
@@ -81,7 +84,10 @@ class ConvTranspose(Operator):
         sizes = self._sizes(image)
         extents = numbered([batch, *sizes, groups, per_group])
         result = network.add(compute("overlap_add", extents, element), keep_order=True)
-        return network.reshape(result, [batch, *sizes, filters])
+        result = network.reshape(result, [batch, *sizes, filters])
+        if reach is not None:  # with bounds, a requantization can stay in 32 bits
+            lowering.sums[result] = Sums(result, np.zeros((), np.int64), -reach, reach)
+        return result
 
     def _sizes(self, image: Sequence[int]) -> list[int]:
         return [

@@ -8,11 +8,14 @@ from tuner.graph.passes.fold_constants import fold_constants
 from tuner.graph.passes.fold_scales import fold_scales
 from tuner.graph.passes.fuse import fuse
 from tuner.graph.passes.match_quantized_adds import match_quantized_adds
+from tuner.graph.passes.share_conversions import share_conversions
+from tuner.graph.passes.tabulate_functions import tabulate_functions
 from tuner.graph.passes.transpose_results import transpose_results
+from tuner.graph.passes.widen_halves import widen_halves
 from tuner.graph.task_graph import Graph
 
 #: Each takes an operator graph and the context, and returns another graph.
-OPERATOR_PASSES = (match_quantized_adds, fold_constants)
+OPERATOR_PASSES = (match_quantized_adds, fold_constants, tabulate_functions, share_conversions)
 
 
 def lower_graph(graph: OperatorGraph, context: PassContext) -> Graph:
@@ -20,6 +23,7 @@ def lower_graph(graph: OperatorGraph, context: PassContext) -> Graph:
     for rewrite in OPERATOR_PASSES:
         graph = rewrite(graph, context)
     stages = expand_operators(graph, context)
+    widen_halves(stages)
     fold_scales(stages)
     transpose_results(stages)
     return cut_tasks(stages, fuse(stages))

@@ -31,7 +31,7 @@ Kernel = Callable[[GraphBuilder, QuantizedLayer, Sequence[Buffer]], Buffer]
 ADD_HEADROOM = 20
 
 
-def _finished(
+def finished(
     builder: GraphBuilder,
     layer: QuantizedLayer,
     sums: Buffer,
@@ -59,7 +59,7 @@ def _weights(
     return zero_points, layer.operand(0).scale * scales.ravel()
 
 
-def _with_bias(
+def with_bias(
     builder: GraphBuilder,
     layer: QuantizedLayer,
     sums: Buffer,
@@ -106,8 +106,8 @@ def _conv(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buffer
     w = builder.reshape(tensors[1], (*shape[:2], -1, shape[-1]))
     zero_points = ZeroPoints(layer.operand(0).zero_point, zeros.reshape(-1, 1, 1, 1))
     sums = builder.add(Conv(windows, zero_points), _as_nhwc(builder, layer, x), w)
-    sums = _with_bias(builder, layer, sums, unit, tensors)
-    return _as_nchw(builder, _finished(builder, layer, sums, unit, x), x)
+    sums = with_bias(builder, layer, sums, unit, tensors)
+    return _as_nchw(builder, finished(builder, layer, sums, unit, x), x)
 
 
 def _product(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buffer]) -> Buffer:
@@ -125,8 +125,8 @@ def _product(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buf
     sums = builder.add(MatMul(ZeroPoints(zero_point, zeros.ravel())), a, b)
     if (alpha := layer.attributes.get("alpha", 1.0)) <= 0:
         raise Unsupported("with an alpha that is not positive")
-    sums = _with_bias(builder, layer, sums, unit * alpha, tensors)
-    return _finished(builder, layer, sums, unit * alpha, a)
+    sums = with_bias(builder, layer, sums, unit * alpha, tensors)
+    return finished(builder, layer, sums, unit * alpha, a)
 
 
 def _add_or_sub(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buffer]) -> Buffer:
@@ -146,7 +146,18 @@ def _add_or_sub(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[
 def _mul(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buffer]) -> Buffer:
     a, b = layer.operand(0), layer.operand(1)
     product = builder.add(QuantizedMultiply(a.zero_point, b.zero_point), *tensors[:2])
-    return _finished(builder, layer, product, a.scale * b.scale, tensors[0])
+    return finished(builder, layer, product, a.scale * b.scale, tensors[0])
+
+
+def _div(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buffer]) -> Buffer:
+    x, operand, divisor = tensors[0], layer.operand(0), builder.data_of(tensors[1])
+    if divisor is None or divisor.size != 1 or divisor.ndim > len(x.shape):
+        raise Unsupported("by more than one constant")
+    if (quantization := layer.inputs[1]) is not None:
+        divisor = (divisor.astype(np.int64) - quantization.zero_point) * quantization.scale
+    if not 0 < divisor.item() < math.inf:
+        raise Unsupported("by a number that is not positive")
+    return finished(builder, layer, x, operand.scale / divisor.item(), x, operand.zero_point)
 
 
 def _average_pool(
@@ -158,7 +169,7 @@ def _average_pool(
     if not layer.attributes.get("count_include_pad"):
         counts = window_counts(ir.shape_of(image), windows)
     sums = builder.add(Pooling("sum", tuple(windows), operand.zero_point), image)
-    return _as_nchw(builder, _finished(builder, layer, sums, operand.scale / counts, x), x)
+    return _as_nchw(builder, finished(builder, layer, sums, operand.scale / counts, x), x)
 
 
 def _mean(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buffer]) -> Buffer:
@@ -171,7 +182,7 @@ def _mean(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buffer
         axes = axes[1:-1] if layer.attributes.get("channels_last") else axes[2:]
     sums = builder.add(Reduce("sum", tuple(axes), operand.zero_point), x)
     count = math.prod(ir.shape_of(x)) // math.prod(ir.shape_of(sums))
-    mean = _finished(builder, layer, sums, operand.scale / count, x)
+    mean = finished(builder, layer, sums, operand.scale / count, x)
     dropped = [] if layer.attributes.get("keepdims", 1) else axes
     return builder.reshape(mean, [n for i, n in enumerate(ir.shape_of(mean)) if i not in dropped])
 
@@ -190,7 +201,7 @@ def _softmax(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buf
 
 def _requantize(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buffer]) -> Buffer:
     x, operand = tensors[0], layer.operand(0)
-    return _finished(builder, layer, x, operand.scale, x, operand.zero_point)
+    return finished(builder, layer, x, operand.scale, x, operand.zero_point)
 
 
 def _concat(builder: GraphBuilder, layer: QuantizedLayer, tensors: Sequence[Buffer]) -> Buffer:
@@ -244,6 +255,7 @@ KERNELS: dict[str, Kernel] = {
     "Concat": _concat,
     "Conv": _conv,
     "DequantizeLinear": _dequantize,
+    "Div": _div,
     "Gemm": _product,
     "GlobalAveragePool": _mean,
     "Identity": _requantize,

@@ -49,7 +49,8 @@ class Quantization:
 class QuantizedLayer:
     """An operator with the quantization of its inputs and its result, or None for floats.
 
-    `bounds` are those of a fused activation.
+    `bounds` are those of a fused activation. `spelled` is the operator's own node, unless the layer
+    only converts.
     """
 
     name: str
@@ -57,6 +58,7 @@ class QuantizedLayer:
     inputs: tuple[Quantization | None, ...]
     result: Quantization | None
     bounds: tuple[float, float] = (-math.inf, math.inf)
+    spelled: Any = None
 
     def operand(self, position: int) -> Quantization:
         if position >= len(self.inputs) or (found := self.inputs[position]) is None:

@@ -12,6 +12,7 @@ from search_spaces.ir import Buffer, Expr
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.errors import Malformed, Unsupported, require
 from tuner.graph.integer.scales import Array
+from tuner.graph.passes.widen_halves import NARROWING
 from tuner.graph.shapes import HALF_FLOATS, Extent, Shape, axes_within
 
 if TYPE_CHECKING:
@@ -135,9 +136,11 @@ class OnnxNode:
         x = self.tensor(position)
         return self.builder.cast(x, "float32") if ir.dtype_of(x) in HALF_FLOATS else x
 
-    def narrow(self, result: Buffer) -> Buffer:
-        """A result in the type of the first input."""
-        return self.builder.cast(result, self.dtype())
+    def narrow(self, result: Buffer, dtype: str | None = None) -> Buffer:
+        """A result in the type of the first input. A half is rounded only if it must be stored."""
+        if (dtype := dtype or self.dtype()) in HALF_FLOATS and ir.dtype_of(result) != dtype:
+            return self.builder.elementwise(NARROWING, lambda x: x.astype(dtype), result)
+        return self.builder.cast(result, dtype)
 
     def map(self, name: str, formula: Callable[..., Expr], *operands: Buffer) -> Buffer:
         """An elementwise formula. It gets halves as float32, and its result is rounded once."""

@@ -46,6 +46,6 @@ def spelled_out(node: Any) -> Iterator[Any]:
     yield inner
     if is_quantized:
         # Without a zero point, the result has the type of the first operand.
-        like = "" if inputs[result + 1] else inputs[starts[0]]
+        like = None if inputs[result + 1] else inputs[starts[0]]
         scaling = inputs[result : result + 2]
         yield helper.make_node("QuantizeLinear", [inner.output[0], *scaling], [prefix], like=like)

@@ -1,5 +1,6 @@
 """Reads an ONNX model into an operator graph, one node at a time, with its sizes given."""
 
+import logging
 from collections import ChainMap
 from typing import Any
 
@@ -13,12 +14,15 @@ from tuner.graph.operator_graph import OperatorGraph
 from tuner.workloads.dims import check_dims_match
 from tuner.workloads.formats import WorkloadFile
 from tuner.workloads.onnx.converters import CONVERTERS
-from tuner.workloads.onnx.matching import LAYER_NODE, Matches, match_layers
+from tuner.workloads.onnx.matches import LAYER_NODE, Matches
+from tuner.workloads.onnx.matching import match_layers
 from tuner.workloads.onnx.model_file import constants_of, damaged, load_model, names_read
 from tuner.workloads.onnx.node import DTYPES, ForeignInput, Value, dtype_named
 from tuner.workloads.onnx.refusals import RefusedNodes, computed, name_of_node
 from tuner.workloads.onnx.table import standard
 from tuner.workloads.onnx.walk import Namespace, NodeReader
+
+_log = logging.getLogger("tuner")
 
 LONGEST_REASON = 200
 # What NumPy, TVM and Python raise when the operands or attributes of a node do not fit together.
@@ -35,7 +39,7 @@ def read(file: WorkloadFile) -> OperatorGraph:
     except _FAULTS as fault:
         raise damaged(file, "a constant does not fit its shape or type") from fault
     try:
-        matches = match_layers(graph, opsets.get("", 1))
+        matches = match_layers(graph, opsets.get("", 1), values)
     except Malformed as fault:
         raise _badly_quantized(where, fault) from None
     values |= _inputs(builder, graph, file, set(values))
@@ -43,6 +47,8 @@ def read(file: WorkloadFile) -> OperatorGraph:
     refused = _read_nodes(reader, graph, Namespace(ChainMap(values), opsets), matches, where)
     if refused:
         raise refused.error(where, graph, builder, {name: values.get(name) for name in named})
+    for remark in matches.remarks():
+        _log.warning("in %s, %s", file.path.name, remark)
     outputs = {output.name: values[output.name] for output in graph.output}
     if not computed(builder, outputs):
         raise InputError(

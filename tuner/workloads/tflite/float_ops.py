@@ -29,7 +29,7 @@ def _activated(op: TfliteOperation, x: Buffer) -> Buffer:
     return op.builder.add(Clip(*op.bounds), x)
 
 
-def _with_bias(op: TfliteOperation, x: Buffer) -> Buffer:
+def with_bias(op: TfliteOperation, x: Buffer) -> Buffer:
     if op.has(2):
         require(op.shape(2) == ir.shape_of(x)[-1:], "its bias does not suit its weights")
         x = op.builder.add(BiasAdd(), x, op.tensor(2))
@@ -37,12 +37,12 @@ def _with_bias(op: TfliteOperation, x: Buffer) -> Buffer:
 
 
 def _convolution(op: TfliteOperation) -> Buffer:
-    return _with_bias(op, op.convolution())
+    return with_bias(op, op.convolution())
 
 
 def _fully_connected(op: TfliteOperation) -> Buffer:
     rows, weights = op.rows(), op.builder.transpose(op.tensor(1), (1, 0))
-    return _with_bias(op, op.builder.add(MatMul(), rows, weights))
+    return with_bias(op, op.builder.add(MatMul(), rows, weights))
 
 
 def _pool(op: TfliteOperation) -> Buffer:

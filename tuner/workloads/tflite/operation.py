@@ -88,7 +88,7 @@ class TfliteOperation:
 
     def convolution(self, zero_points: ZeroPoints | None = None) -> Buffer:
         """The sums of a convolution of any kind, without its bias."""
-        x, w = self.tensor(0), self._filters()
+        x, w = self.tensor(0), self.filters()
         taps = ir.shape_of(w)[2:]
         if self.info.name != "TRANSPOSE_CONV":
             return self.builder.add(Conv(self.windows(taps), zero_points), x, w)
@@ -115,7 +115,7 @@ class TfliteOperation:
 
         return window(0, "H"), window(1, "W")
 
-    def _filters(self) -> Buffer:
+    def filters(self) -> Buffer:
         """A convolution's weights as OIHW."""
         weights = self.constant(1, "weights")
         require(weights.ndim == 4, f"its weights {weights.shape} do not have 4 axes")

@@ -12,6 +12,7 @@ from tuner.workloads.dims import check_dims_match
 from tuner.workloads.formats import WorkloadFile
 from tuner.workloads.refusals import unsupported_operators
 from tuner.workloads.tflite import (
+    dynamic_range,
     float_lstm,
     float_ops,
     indexing,
@@ -41,6 +42,7 @@ CONVERSIONS = {
 ANY_TYPE = {**movement.CONVERTERS, **indexing.CONVERTERS, **resizing.CONVERTERS}
 KNOWN = {
     *ANY_TYPE,
+    *dynamic_range.CONVERTERS,
     *float_ops.CONVERTERS,
     *integer_ops.CONVERTERS,
     *wide_integer_ops.CONVERTERS,
@@ -128,6 +130,8 @@ def _converter(op: TfliteOperation) -> Converter:
             raise Unsupported("with a variable")
     if info.name == lstm.NAME:
         return float_lstm.convert if op.operand(0).dtype == "float32" else lstm.convert
+    if dynamic_range.is_dynamic_range(op):
+        return dynamic_range.CONVERTERS[info.name]
     if info.name in ANY_TYPE:
         return ANY_TYPE[info.name]
     types = [tensor.dtype for tensor in _computed_on(info)]
@@ -140,7 +144,7 @@ def _converter(op: TfliteOperation) -> Converter:
         require(not op.has(2) or op.operand(2).dtype == "float32", "its bias is not float32")
         return float_ops.CONVERTERS[info.name]
     elif info.name in WEIGHTED and types[0] == "float32" and types[1] in BYTES:
-        raise Unsupported("dynamic-range quantized")
+        raise Unsupported(f"with {types[1]} weights and a float input")
     else:
         is_integer = len(set(types)) == 1 and types[0] in BYTES
     if not is_integer or info.name not in integer_ops.CONVERTERS:

@@ -5,6 +5,7 @@ import pytest
 
 from search_spaces import ir
 from tuner.errors import InputError
+from tuner.graph.patterns import is_transposition
 from tuner.workloads.loading import load_workload
 
 onnx = pytest.importorskip("onnx")
@@ -146,19 +147,81 @@ def refusal(path):
     return str(caught.value)
 
 
-def test_nothing_quantized_runs_in_float(tmp_path):
-    scaling, w = [np.float32(0.1), np.int8(0)], np.ones((4, 4), "int8")
-    steps = [("DequantizeLinear", [w, *scaling], {}), ("MatMul", [0, 1], {})]
-    steps += [("QuantizeLinear", [2, *scaling], {}), ("DequantizeLinear", [3, *scaling], {})]
-    steps += [
-        ("Cos", [4], {}),
-        ("QuantizeLinear", [5, *scaling], {}),
-        ("MatMulInteger", [6, w], {}),
+def fake_quantized(position, scale=0.02, zero=3, **attributes):
+    """The two steps that come after the one at `position`."""
+    scaling = [np.float32(scale), np.int8(zero)]
+    return [
+        ("QuantizeLinear", [position, *scaling], attributes),
+        ("DequantizeLinear", [position + 1, *scaling], attributes),
     ]
-    assert (
-        "operators: Cos (quantized) at node v5, "
-        "MatMul (with quantized weights and float inputs) at node v2, MatMulInteger at node v7;"
-    ) in refusal(save(tmp_path / "m.onnx", (2, 4), *steps))
+
+
+def test_what_has_no_integer_kernel_runs_as_spelled_and_is_listed(tmp_path, evaluated, caplog):
+    steps = [*fake_quantized(0), ("Cos", [2], {}), *fake_quantized(3, 0.01)]
+    steps += [
+        ("Pad", [5, np.array([0, 0, 1, 0, 0, 0, 0, 2])], {"mode": "reflect"}),
+        ("Relu", [6], {}),
+    ]
+    steps += fake_quantized(7, 0.007, -20)
+    off, _ = steps_off(save(tmp_path / "m.onnx", IMAGE, *steps), weights(*IMAGE) * 4, evaluated)
+    assert off.max() <= 1 and off.mean() < 0.01
+    assert "run in float32" in caplog.text
+    assert ": Cos (1), Pad other than with zeros (1)" in caplog.text
+
+
+def test_weights_that_training_quantized_by_channel(tmp_path, evaluated, caplog):
+    scaling = [np.float32([0.01, 0.02, 0.005, 0.004, 0.03]), np.zeros(5, "int8")]
+    steps = [*fake_quantized(0), ("QuantizeLinear", [weights(5, 6), *scaling], {"axis": 0})]
+    steps += [("Cast", [3], {"to": onnx.TensorProto.INT8})]
+    steps += [("DequantizeLinear", [4, *scaling], {"axis": 0}), ("Transpose", [5], {})]
+    steps += [("MatMul", [2, 6], {}), *fake_quantized(7)]
+    off, workload = steps_off(save(tmp_path / "m.onnx", IMAGE, *steps), weights(*IMAGE), evaluated)
+    assert off.max() <= 1 and not caplog.text
+    assert "matmul 56x5x6 int8 +rescale+scale" in [each.record.label for each in workload.tasks]
+
+
+def test_the_layers_of_a_transformer_share_their_tasks(tmp_path, evaluated):
+    steps = []
+    for x in range(0, 42, 7):
+        steps += [("MatMul", [x, weights(6, 6)], {}), ("Div", [x + 1, np.float32(1.4)], {})]
+        steps += [("Erf", [x + 2], {}), ("Add", [x + 3, np.float32(1)], {})]
+        steps += [("Mul", [x + 1, x + 4], {}), ("LpNormalization", [x + 5], {})]
+        steps += [("Add", [x + 6, weights(6)], {})]
+    x = np.random.default_rng(1).standard_normal((9, 6)).astype("float32")
+    path = quantized(save(tmp_path / "m.onnx", x.shape, *steps), x, "QDQ")
+    off, workload = steps_off(path, x, evaluated)
+    assert off.max() <= 1
+    uses = [len(each.steps) for each in workload.tasks]
+    assert len(uses) <= 7 and uses.count(6) >= 3
+    assert not any("erf" in each.task.func.script() for each in workload.tasks)
+
+
+GROUPS = {"group": 2, "strides": [2, 3], "pads": [1, 0, 0, 1], "output_padding": [1, 0]}
+SIZES = np.float32([]), np.float32([]), np.array([2, 4, 16, 5])
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    "step",
+    [
+        ("ConvTranspose", [1, weights(4, 5, 3, 2), weights(5)], {"strides": [2, 2]}),
+        ("ConvTranspose", [1, weights(4, 3, 3, 3)], GROUPS),
+        ("Resize", [1, *SIZES], {"mode": "linear"}),
+        (
+            "Resize",
+            [1, *SIZES],
+            {"mode": "cubic", "coordinate_transformation_mode": "align_corners"},
+        ),
+    ],
+)
+def test_upsampling_is_done_in_integers(tmp_path, evaluated, caplog, step, per_channel):
+    x = np.random.default_rng(1).standard_normal(IMAGE).astype("float32")
+    path = save(tmp_path / "float.onnx", IMAGE, ("Add", [0, 0], {}), step)
+    off, workload = steps_off(quantized(path, x, "QDQ", per_channel=per_channel), x, evaluated)
+    assert off.max() <= 1 and "float32" not in caplog.text
+    stages = [stage for each in workload.tasks for stage in each.task.stages]
+    computed = [ir.dtype_of(each.buffer) for each in stages if not is_transposition(each)]
+    assert computed.count("float32") == 1  # the result's dequantization
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def classifier(m, outer="int8"):
     "name",
     [
         *("resnet8_int8", "kws_int8", "ad01_int8", "mobilenet_v2_int8"),
-        *("mobilenet_v1_025_uint8", "mnist_lstm_int8", "resnet8_float"),
+        *("mobilenet_v1_025_uint8", "mnist_lstm_int8", "resnet8_float", "kws_float"),
     ],
 )
 def test_real_models(test_data, matches_litert, name):
@@ -48,7 +48,6 @@ def test_real_models(test_data, matches_litert, name):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("kws_float", "CONV_2D (dynamic-range quantized)"),
         ("person_detect_int8", "has quantized_dimension 3, which its shape [8] lacks"),
     ],
 )
@@ -82,14 +81,14 @@ def test_the_inputs_that_check_a_layer_neither_saturate_nor_vanish(new_model):
 def test_unsupported_operators_and_forms_are_listed_at_once(new_model):
     m = new_model()
     x = m.op("SIN", [m.input((1, 4), dtype="float32")], m.tensor((1, 4), dtype="float32"))
-    hybrid = [x, m.weights((4, 4), 0.1, zero=0), -1]
+    hybrid = [x, m.weights((4, 4), 0.1, zero=1), -1]
     x = m.op("FULLY_CONNECTED", hybrid, m.tensor((1, 4), dtype="float32"), "FullyConnected")
     x = m.op("QUANTIZE", [x], m.tensor((1, 4), 0.1, 0, "int16"))
     m.op("CUSTOM", [x], m.tensor())
     m.model.operatorCodes[-1].customCode = "Postprocess"
     assert (
-        "operators: FULLY_CONNECTED (dynamic-range quantized), Postprocess (custom), "
-        "QUANTIZE (on float32 and int16), SIN;"
+        "operators: FULLY_CONNECTED (dynamic-range quantized, with a zero point), "
+        "Postprocess (custom), QUANTIZE (on float32 and int16), SIN;"
     ) in refusal(m.save())
 
 

@@ -76,7 +76,7 @@ def _rms_normalization(
     node: OnnxNode, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Buffer:
     result = rms_norm(node, node.wide(), node.axis(axis), epsilon, _like_input(node, 1))
-    return node.builder.cast(result, node.dtype(1))
+    return node.narrow(result, node.dtype(1))
 
 
 @converter("BatchNormalization")

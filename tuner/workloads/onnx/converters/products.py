@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -16,7 +17,7 @@ from tuner.graph.formulas import load
 from tuner.graph.loop_nests import widened
 from tuner.graph.operators.products import BiasAdd, Conv, MatMul
 from tuner.graph.operators.transposed import ConvTranspose
-from tuner.graph.shapes import broadcast
+from tuner.graph.shapes import Window, broadcast
 from tuner.workloads.onnx.converters.windows import (
     channels_first,
     channels_last,
@@ -25,7 +26,7 @@ from tuner.workloads.onnx.converters.windows import (
     windows_of,
 )
 from tuner.workloads.onnx.node import OnnxNode
-from tuner.workloads.onnx.table import converter
+from tuner.workloads.onnx.table import check_attributes, converter
 
 # A tensor with a name for each of its axes.
 Term = tuple[Buffer, list[str]]
@@ -98,7 +99,17 @@ def _conv(
 
 
 @converter("ConvTranspose")
-def _conv_transpose(
+def _conv_transpose(node: OnnxNode, **attributes: Any) -> Buffer:
+    check_attributes(transposed_windows, attributes)
+    image, windows = _factors(node)[0], transposed_windows(node, **attributes)
+    operands = (
+        channels_last(node.builder, image),
+        transposed_filters(node, attributes.get("group", 1)),
+    )
+    return _finished(node, node.builder.add(ConvTranspose(windows), *operands))
+
+
+def transposed_windows(
     node: OnnxNode,
     *,
     auto_pad: str = "NOTSET",
@@ -109,9 +120,9 @@ def _conv_transpose(
     output_shape: Sequence[int] = (),
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
-) -> Buffer:
-    builder, (x, w), image = node.builder, _factors(node), node.shape()[2:]
-    channels, filters, *taps = node.shape(1)
+) -> tuple[Window, ...]:
+    """The windows of a ConvTranspose with these attributes."""
+    image, (channels, _, *taps) = node.shape()[2:], node.shape(1)
     fits = node.shape()[1] == channels and group > 0 and channels % group == 0
     fits = fits and list(kernel_shape) in ([], taps)
     require(fits, f"its weights {node.shape(1)} do not suit its input {node.shape()}")
@@ -124,10 +135,15 @@ def _conv_transpose(
             window = padded_by(window, max(total, 0), auto_pad)
             extra -= min(total, 0) if wanted else 0
         windows[axis] = replace(window, after=window.after - extra)
-    w = builder.reshape(w, (group, channels // group, filters, *taps))
+    return tuple(windows)
+
+
+def transposed_filters(node: OnnxNode, group: int) -> Buffer:
+    """The weights of a ConvTranspose as (out, in, *taps)."""
+    builder, (channels, filters, *taps) = node.builder, node.shape(1)
+    w = builder.reshape(node.tensor(1), (group, channels // group, filters, *taps))
     w = builder.transpose(w, [0, 2, 1, *range(3, len(taps) + 3)])
-    w = builder.reshape(w, (group * filters, channels // group, *taps))
-    return _finished(node, builder.add(ConvTranspose(tuple(windows)), channels_last(builder, x), w))
+    return builder.reshape(w, (group * filters, channels // group, *taps))
 
 
 @converter("Einsum")

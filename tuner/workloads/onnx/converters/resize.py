@@ -18,13 +18,16 @@ from tuner.graph.builder import GraphBuilder
 from tuner.graph.errors import Unsupported, require
 from tuner.graph.formulas import INDEX, index, load
 from tuner.graph.integer.scales import Array
+from tuner.graph.loop_nests import widened
 from tuner.graph.memory import require_bytes
-from tuner.graph.shapes import axes_within
+from tuner.graph.shapes import axes_within, sum_dtype
 from tuner.workloads.onnx.node import OnnxNode
 from tuner.workloads.onnx.table import converter
 
 # The terms of a longer filter are a sum over an axis, and those of a shorter one are written out.
 MOST_WRITTEN_TAPS = 4
+#: The operator of a node that interpolates bytes, into int32 sums in which 1 is the unit.
+FIXED_POINT, FIXED_POINT_UNIT = "FixedPointResize", 2**20
 _HALF = np.float32(0.5)
 _ROUNDINGS = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -222,6 +225,8 @@ def _filter(
 
 def _filtered(node: OnnxNode, taps: dict[_ResizedAxis, tuple[Array, Array]]) -> Buffer:
     """The axes that shrink go first, which leaves the least work for the others."""
+    if node.op_type == FIXED_POINT:
+        return _in_fixed_point(node, taps)
     if "float" not in node.dtype():
         raise Unsupported(f"that interpolates {node.dtype()}")
     x = node.wide()
@@ -230,15 +235,32 @@ def _filtered(node: OnnxNode, taps: dict[_ResizedAxis, tuple[Array, Array]]) -> 
     return node.narrow(x)
 
 
+def _in_fixed_point(node: OnnxNode, taps: dict[_ResizedAxis, tuple[Array, Array]]) -> Buffer:
+    if len(taps) not in (1, 2):
+        raise Unsupported(f"along {len(taps)} axes")
+    x, unit = node.tensor(), FIXED_POINT_UNIT if len(taps) == 1 else math.isqrt(FIXED_POINT_UNIT)
+    for each in sorted(taps, key=lambda each: (each.scale, -each.axis)):
+        sources, weights = taps[each]
+        # Rounding the running totals makes the weights of each result add up to the unit.
+        totals = np.rint(np.cumsum(weights, axis=0) * unit)
+        x = _along(node.builder, x, each.axis, sources, np.diff(totals, axis=0, prepend=0))
+    return x
+
+
 def _along(builder: GraphBuilder, x: Buffer, axis: int, sources: Array, weights: Array) -> Buffer:
     (count, size), shape = sources.shape, list(builder.shape(x))
     shape[axis] = size
-    table, factors = builder.constant(sources), builder.constant(weights.astype(ir.dtype_of(x)))
+    table, factors = (
+        builder.constant(sources),
+        builder.constant(weights.astype(sum_dtype(ir.dtype_of(x)))),
+    )
 
     def term(*indices: Expr | int) -> Expr:
         *at, tap = indices
         source = load(table, [tap, at[axis]])
-        return load(x, [*at[:axis], source, *at[axis + 1 :]]) * load(factors, [tap, at[axis]])
+        return widened(load(x, [*at[:axis], source, *at[axis + 1 :]])) * load(
+            factors, [tap, at[axis]]
+        )
 
     def element(*at: Expr) -> Expr:
         return functools.reduce(tirx.Add, (term(*at, tap) for tap in range(count)))

@@ -1,0 +1,240 @@
+"""Dynamic int8, packed weights and halves against onnxruntime."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from search_spaces import ir
+from search_spaces.cpu.hardware import host_cpu
+from search_spaces.cpu.target import CpuTarget
+from tuner.errors import InputError
+from tuner.schedules.spaces import default_candidate
+from tuner.workloads.loading import load_workload
+
+onnx = pytest.importorskip("onnx")
+quantization = pytest.importorskip("onnxruntime.quantization")
+rng = np.random.default_rng(0)
+OURS = ("MatMulNBits", "GatherBlockQuantized", "DynamicQuantizeMatMul")
+
+
+def floats(*shape, dtype="float32"):
+    return (rng.standard_normal(shape) / 4).astype(dtype)
+
+
+def integers(dtype, *shape):
+    limits = ml_dtypes.iinfo(dtype)
+    return rng.integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(example, *steps):
+        """A step is (operator, inputs, attributes). An input is an array, a position or None."""
+        nodes, constants = [], []
+        for position, (name, inputs, attributes) in enumerate(steps, 1):
+            names = []
+            for x in inputs:
+                names.append(
+                    "" if x is None else f"v{x}" if isinstance(x, int) else f"c{len(constants)}"
+                )
+                if names[-1].startswith("c"):
+                    constants.append(onnx.numpy_helper.from_array(np.asarray(x), names[-1]))
+            domain = "com.microsoft" if name in OURS else ""
+            nodes.append(
+                onnx.helper.make_node(name, names, [f"v{position}"], domain=domain, **attributes)
+            )
+        kind = onnx.helper.np_dtype_to_tensor_dtype(example.dtype)
+        x = onnx.helper.make_tensor_value_info("v0", kind, example.shape)
+        y = onnx.helper.make_empty_tensor_value_info(f"v{len(steps)}")
+        opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
+        graph = onnx.helper.make_graph(nodes, "model", [x], [y], constants)
+        model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        onnx.save(model, tmp_path / "model.onnx")
+        return tmp_path / "model.onnx"
+
+    return write
+
+
+def variants(workload):
+    target = CpuTarget(host_cpu(), 1)
+    return {default_candidate(each.task, target).variant.name for each in workload.tasks}
+
+
+def largest_constant(workload):
+    tensors = [t for step in workload.graph.steps for t in step.tensors]
+    return max((t.storage.data for t in tensors if t.storage.data is not None), key=np.size)
+
+
+def dynamic(path, **options):
+    model = onnx.shape_inference.infer_shapes(onnx.load(path))
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    quantization.quantize_dynamic(model, path, **options)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("weight_type", "reduce_range"), [("QInt8", True), ("QUInt8", False), ("QUInt8", True)]
+)
+def test_a_dynamically_quantized_matmul(save, checked_onnx, weight_type, reduce_range):
+    path = save(floats(2, 5, 24), ("MatMul", [0, floats(24, 9)], {}), ("Add", [1, floats(9)], {}))
+    options = {"weight_type": quantization.QuantType[weight_type], "reduce_range": reduce_range}
+    workload = checked_onnx(dynamic(path, per_channel=True, **options))
+    (product,) = (each for each in workload.tasks if each.record.label.startswith("matmul"))
+    assert product.steps[0].tensors[-1].storage is workload.graph.outputs[0].storage
+
+
+def test_only_weights_that_cannot_saturate_get_the_product_that_could(save, run):
+    x, found = np.full((4, 16), 255, "uint8"), {}
+    for largest in (64, 65):
+        w = np.full((16, 8), largest, "int8")
+        workload = load_workload(save(x, ("MatMulInteger", [0, w], {})), {})
+        assert (run(workload, x)[0] == 16 * 255 * largest).all()
+        found[largest] = (
+            workload.tasks[0].record.workload_id,
+            "narrow_weights" in variants(workload),
+        )
+    assert found[64][1] and not found[65][1] and found[64][0] != found[65][0]
+
+
+def test_matmul_integer_of_two_inputs(save, checked_onnx):
+    steps = (
+        ("Transpose", [0], {"perm": [0, 2, 1]}),
+        ("MatMulInteger", [0, 1, np.uint8(3), np.uint8(200)], {}),
+    )
+    checked_onnx(save(integers("uint8", 2, 3, 5), *steps), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "attributes"),
+    [
+        ((2, 6, 7, 5), (8, 6, 3, 2), {"pads": [1, 0, 1, 1], "strides": [2, 1]}),
+        ((1, 4, 6, 6), (4, 1, 3, 3), {"group": 4, "auto_pad": "SAME_UPPER"}),
+        ((1, 5, 12), (7, 5, 3), {"pads": [2, 2], "dilations": [2]}),
+    ],
+)
+def test_a_dynamically_quantized_convolution(save, checked_onnx, shape, filters, attributes):
+    path = save(
+        floats(*shape), ("Conv", [0, floats(*filters) + 0.3, floats(filters[0])], attributes)
+    )
+    workload = checked_onnx(dynamic(path, weight_type=quantization.QuantType.QUInt8))
+    assert largest_constant(workload).dtype == ("int16" if "group" in attributes else "int8")
+
+
+@pytest.mark.parametrize("x", [np.zeros(6), np.arange(1, 7), -np.arange(1, 7)])
+def test_a_range_always_holds_zero(save, run, x):
+    x, w = x.astype("float32")[None], np.eye(6, dtype="int8")
+    (found,) = run(
+        load_workload(save(x, ("DynamicQuantizeMatMul", [0, w, np.float32(1)], {})), {}), x
+    )
+    np.testing.assert_allclose(found, x, atol=6 / 255 / 2 + 1e-6)
+
+
+def n_bits(bits=4, zeros=None, depth=72, dtype="float32", **attributes):
+    blocks = -(-depth // 32)
+    points = {
+        "packed": integers("uint8", 10 * -(-blocks * bits // 8)),
+        "float": floats(10, blocks) + 8,
+    }
+    inputs = [
+        0,
+        integers("uint8", 10, blocks, 4 * bits),
+        floats(10 * blocks, dtype=dtype) / 2**bits,
+    ]
+    inputs += [points.get(zeros), None, floats(10, dtype=dtype)]
+    return "MatMulNBits", inputs, {"K": depth, "N": 10, "bits": bits, "block_size": 32} | attributes
+
+
+@pytest.mark.parametrize(
+    ("bits", "zeros", "level"),
+    [(4, None, 0), (4, "packed", 0), (4, "float", 0), (8, "packed", 0), (4, None, 4), (8, None, 4)],
+)
+def test_matmul_n_bits(save, checked_onnx, bits, zeros, level):
+    path = save(floats(2, 3, 72), n_bits(bits, zeros, accuracy_level=level))
+    workload = checked_onnx(path, tolerance=2e-2 if level else 1e-4)
+    assert largest_constant(workload).nbytes == 10 * 96 * bits // 8
+    assert "narrow_weights" in variants(workload)
+    dtypes = {t.dtype for step in workload.graph.steps for t in step.tensors}
+    assert ("int8" in dtypes) == (level == 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"bits": 2}, "with 2 bits"),
+        ({"block_size": 24}, "with a block size of 24"),
+        ({"accuracy_level": 5}, "with accuracy_level 5"),
+        ({"weight_prepacked": 1}, "with weight_prepacked 1"),
+        ({"tile": 1}, "with the attribute tile"),
+        ({"N": 11}, "are not 11 by 72 of 4 bits"),
+    ],
+)
+def test_a_format_that_is_not_supported_is_named(save, change, cause):
+    name, inputs, attributes = n_bits()
+    with pytest.raises(InputError, match=f"MatMulNBits.*{cause}"):
+        load_workload(save(floats(1, 72), (name, inputs, attributes | change)), {})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales", "attributes", "user"),
+    [
+        ("int4", (3, 10), {"axis": 0, "block_size": 16}, "MatMul"),
+        ("uint4", (10, 3), {"axis": 1, "block_size": 16}, "Gemm"),
+        ("int8", (10,), {"axis": 0}, "Transpose"),
+        ("uint8", (), {}, "MatMul"),
+        ("int4", (10, 3), {"axis": 1, "block_size": 16}, "Gather"),
+        ("int8", (10,), {"axis": 0}, "Gather"),
+    ],
+)
+def test_dequantized_weights_stay_packed(save, checked_onnx, dtype, scales, attributes, user):
+    w = integers(dtype, *((41, 10) if user == "MatMul" else (10, 41)))
+    inputs = [w, np.abs(floats(*scales)) / 64 + np.float32(1e-3), integers(dtype, *scales)]
+    steps = {
+        "MatMul": [("MatMul", [0, 1], {})],
+        "Gemm": [("Gemm", [0, 1, floats(10)], {"transB": 1, "alpha": 0.5, "beta": 2.0})],
+        "Transpose": [("Transpose", [1], {}), ("MatMul", [0, 2], {})],
+        "Gather": [("Gather", [1, 0], {})],
+    }[user]
+    x = np.zeros((2, 3), "int64") if user == "Gather" else floats(3, 41)
+    workload = checked_onnx(save(x, ("DequantizeLinear", inputs, attributes), *steps))
+    assert largest_constant(workload).nbytes == 10 * (21 if "4" in dtype else 41)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint8"])
+def test_a_block_quantized_embedding(save, checked_onnx, dtype):
+    table = integers(dtype, 7, 48 if dtype == "int4" else 24)
+    step = "GatherBlockQuantized", [table, 0, floats(7, 3)], {"block_size": 16}
+    assert largest_constant(checked_onnx(save(np.zeros((2, 3), "int64"), step))).nbytes == 7 * 24
+
+
+def test_weights_that_cannot_stay_packed_are_listed(save, checked_onnx, caplog):
+    steps = (
+        ("DequantizeLinear", [integers("int8", 3, 2, 1, 1), np.float32(0.01)], {}),
+        ("Conv", [0, 1], {}),
+    )
+    checked_onnx(save(floats(1, 2, 4, 4), *steps))
+    assert "weights of these operators are stored as floats: Conv (1)" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves_are_stored_and_never_computed_in(save, evaluated, dtype):
+    x, (v, w), bias = (
+        floats(3, 64, dtype=dtype),
+        floats(2, 64, 64, dtype=dtype),
+        floats(64, dtype=dtype),
+    )
+    steps = [("MatMul", [0, v], {}), ("Add", [1, bias], {}), ("Transpose", [2], {})]
+    steps += [("Softmax", [3], {"axis": 0}), ("Gemm", [4, w], {"transA": 1})]
+    workload = load_workload(save(x, *steps), {})
+    powers = np.exp(x.astype("f8") @ v.astype("f8") + bias.astype("f8"))
+    exact = powers / powers.sum(axis=1, keepdims=True) @ w.astype("f8")
+    (found,) = evaluated(workload, x)
+    assert found.dtype == dtype and (found == exact.astype(dtype)).mean() > 0.99
+    assert largest_constant(workload).dtype == dtype
+    stages = [stage for each in workload.tasks for stage in each.task.stages]
+    assert [ir.dtype_of(stage.buffer) for stage in stages].count(dtype) == 1
+
+
+def test_a_cast_that_the_model_asks_for_still_rounds(save, run):
+    x, half, single = np.float32([1.0001, 70000]), onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+    steps = ("Cast", [0], {"to": half}), ("Neg", [1], {}), ("Cast", [2], {"to": single})
+    assert run(load_workload(save(x, *steps), {}), x)[0].tolist() == [-1, -np.inf]
