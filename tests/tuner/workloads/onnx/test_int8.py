@@ -182,7 +182,7 @@ def test_weights_that_training_quantized_by_channel(tmp_path, evaluated, caplog)
 
 def test_the_layers_of_a_transformer_share_their_tasks(tmp_path, evaluated):
     steps = []
-    for x in range(0, 42, 7):
+    for x in range(0, 70, 7):
         steps += [("MatMul", [x, weights(6, 6)], {}), ("Div", [x + 1, np.float32(1.4)], {})]
         steps += [("Erf", [x + 2], {}), ("Add", [x + 3, np.float32(1)], {})]
         steps += [("Mul", [x + 1, x + 4], {}), ("LpNormalization", [x + 5], {})]
@@ -192,7 +192,7 @@ def test_the_layers_of_a_transformer_share_their_tasks(tmp_path, evaluated):
     off, workload = steps_off(path, x, evaluated)
     assert off.max() <= 1
     uses = [len(each.steps) for each in workload.tasks]
-    assert len(uses) <= 7 and uses.count(6) >= 3
+    assert len(uses) <= 7 and uses.count(10) >= 3
     assert not any("erf" in each.task.func.script() for each in workload.tasks)
 
 
