@@ -84,6 +84,14 @@ class CostEstimator:
             for step, each in row_steps
             if not each.constant
         )
+        taps = [
+            (each.offset.stride(axis.var) or 0) * ir.bytes_per_element(each.dtype)
+            for each in operands
+            for axis in problem.window[-1:]
+            if not each.constant
+        ]
+        # The sets of the L1 cache over which the pixels under a window are spread.
+        self._window_sets = _PAGE_BYTES // math.gcd(_PAGE_BYTES, max(taps, default=0) or 1)
         epilogue = problem.contraction.epilogue
         self._epilogue_loads = len(ir.loads_in(epilogue.stage.value)) if epilogue else 0
         self._result_bytes = ir.bytes_per_element(ir.dtype_of(_result_stage(problem).buffer))
@@ -204,12 +212,16 @@ class CostEstimator:
         if rolled and problem.k_axis and tiling.window == "inner":
             # The guard of a padded row then comes at every step, between the multiply-adds.
             stalls += fit.inner_padding_guard_stall
-        if rolled and max(window, default=0) > MOST_RANGES:
+        if rolled and (max(window, default=0) > MOST_RANGES or len(window) == 1):
             # There are too many kinds of edge to partition the loop, so each row keeps its guard.
             stalls += tiling.rows
         stalls += problem.k_axis is None and tiling.window != "unrolled"
         if problem.k_axis and len(window) > 1 and tiling.window == "unrolled":
             stalls += fit.unrolled_window_stall
+        if problem.k_axis and tiling.window in ("inner", "unrolled") and window:
+            lines = (tiling.rows + window[-1] - 1) * math.prod(window[:-1])
+            stalls += fit.window_conflict_stall * (lines > self._window_sets * _WAYS)
+            stalls += fit.deep_window_stall * (len(window) > 2)
         if problem.dot and not problem.dot.accumulates and body > 1:
             # LLVM reorders the integer additions of an unrolled loop, and runs out of registers.
             stalls += max(accumulators - problem.cpu.registers / 2, 0)
@@ -234,7 +246,7 @@ class CostEstimator:
         cycles = 0.0
         for access, mode in zip(self._accesses, (tiling.left, tiling.right), strict=True):
             if access.by_row == access.by_column:
-                cycles += access.bytes * fit.l3_byte
+                cycles += access.bytes * fit.l3_byte * self._passes(fit, tiling, access, columns)
                 continue
             own, other = (rows, columns) if access.by_row else (columns, rows)
             step_bytes = own.tile * access.element_bytes * self._problem.group
@@ -250,6 +262,8 @@ class CostEstimator:
                 # Each step of the K axis is in another cache line, unless the window is inside.
                 new_lines = steps / self._steps_per_line(tiling)
                 cycles += tiles * new_lines * fit.strided_step * (2 if access.by_column else 1)
+            if access.operand.constant and own.tiles > 1 and not own.has_panels:
+                cycles += tiles * steps * fit.unpacked_step
             reused = panel if stays else block / tiling.depth_blocks
             if reused <= cpu.l1_bytes * fit.reused_l1_threshold:
                 streamed /= other_tiles
@@ -260,6 +274,18 @@ class CostEstimator:
             fetched = access.bytes * (1 if kept else other.blocks) * (1 - hidden)
             cycles += streamed * (fit.l2_byte if fits else fit.l3_byte) + fetched * fit.l3_byte
         return cycles
+
+    def _passes(
+        self, fit: CostConstants, tiling: Tiling, access: _OperandAccess, columns: Side
+    ) -> float:
+        """What it costs to read an operand that no tiles share, against one pass in order.
+
+        With the columns outside, a depthwise convolution takes a few channels of every pixel.
+        """
+        is_cached = access.bytes / self._repeats <= self._problem.cpu.l2_bytes / 2
+        if tiling.order == "rows" or columns.tiles == 1 or is_cached or access.operand.constant:
+            return 1
+        return fit.strip_passes * max(_LINE_BYTES / (columns.tile * access.element_bytes), 1)
 
     def _steps_per_line(self, tiling: Tiling) -> int:
         window = self._problem.window

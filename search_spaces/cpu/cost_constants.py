@@ -56,6 +56,10 @@ class CostConstants:
     inner_padding_guard_stall: float = 2
     #: A window that slides along the lanes adds this much to a step, for its unaligned loads.
     sliding_lanes_stall: float = 0.1
+    #: A window inside the K axis adds this much if its pixels overflow their sets of the L1 cache.
+    window_conflict_stall: float = 3
+    #: It adds this much if it has three axes or more, whose short loops start at every step.
+    deep_window_stall: float = 1
     #: Unrolling a whole window inside the K axis adds this much, since it only slows the build.
     unrolled_window_stall: float = 0.1
 
@@ -67,6 +71,10 @@ class CostConstants:
     l3_byte: float = 0.02
     #: A step that moves on to another cache line of an operand adds this much.
     strided_step: float = 0.3
+    #: A step adds this much if its constants are not packed, as uneven tiles of a group are not.
+    unpacked_step: float = 2
+    #: Reading an image in strips of channels costs as much as this many passes over it in order.
+    strip_passes: float = 3
     #: Prefetching the next panel hides this share of the time to fetch it.
     prefetched_share: float = 0.8
     #: Both operands stay in the L2 cache if together they fill at most this share of it.
@@ -122,6 +130,8 @@ class CostConstants:
     winograd_l3_byte: float = 0.04
     #: It costs this much when they come from main memory.
     winograd_memory_byte: float = 0.1
+    #: Weights from beyond the L2 cache cost this many times as much if they are not prefetched.
+    winograd_unprefetched_factor: float = 2.5
     #: A block's transforms stay in the L2 cache if they fill at most this share of it.
     winograd_block_l2_threshold: float = 0.5
     #: The weights stay in the L3 cache if they have fewer than this many MiB.

@@ -17,6 +17,7 @@ from search_spaces.cpu.contraction_nest import vectorize_accumulators
 from search_spaces.cpu.cost_constants import FITTED, CostConstants
 from search_spaces.cpu.dot_products import DotProduct, dot_product_of
 from search_spaces.cpu.hardware import cpu_of
+from search_spaces.cpu.prefetch import PREFETCH
 from search_spaces.cpu.stage_nest import Vectors, schedule_stage
 from search_spaces.cpu.winograd_problem import WinogradProblem
 from search_spaces.errors import NotApplicable, Rejected
@@ -194,6 +195,8 @@ class WinogradSpace(SearchSpace):
         vector, lane = builder.split(k, [None, self._lanes])
         reduction, step = builder.split(c, [None, int(params["unroll"])])
         builder.reorder(reduction, step, row, vector, lane)
+        if self._prefetches(params):
+            builder.unchecked.annotate(tile, PREFETCH, 1)
         return [spill_row, spill_vector, step, row, vector], [spill_lane, lane], reduction
 
     def _shape_transform(
@@ -229,7 +232,7 @@ class WinogradSpace(SearchSpace):
             for height, down in tile_sizes(tiles, rows)
             for width, across in tile_sizes(-(-outputs // self._lanes), vectors)
         )
-        weights = square * self._steps * outputs * 4
+        weights = self._weight_bytes(params)
         block = square * rows * row_block * (channels + outputs / channel_blocks) * 4
         if weights + block <= self._cpu.l2_bytes:
             per_byte = fit.winograd_l2_byte
@@ -237,6 +240,8 @@ class WinogradSpace(SearchSpace):
             per_byte = fit.winograd_l3_byte
         else:
             per_byte = fit.winograd_memory_byte
+        if weights > self._cpu.l2_bytes and not self._prefetches(params):
+            per_byte *= fit.winograd_unprefetched_factor
         memory = weights * row_blocks * per_byte
         per_vector = fit.winograd_transform + fit.winograd_transform_per_size * size
         transforms = tiles * square * (channels + outputs) / self._lanes * per_vector
@@ -245,6 +250,15 @@ class WinogradSpace(SearchSpace):
         blocks, threads = row_blocks * channel_blocks, self.target.threads
         share = min(-(-blocks // threads) * rows * row_block / (tiles * channel_blocks), 1)
         return steps * square * self._steps * share, transforms * share, memory * share
+
+    def _prefetches(self, params: Params) -> bool:
+        """Whether the weights are too large for the cache, and several tiles share each panel."""
+        return (
+            self._weight_bytes(params) > self._cpu.l2_bytes / 2 and self._row_blocks(params)[2] > 1
+        )
+
+    def _weight_bytes(self, params: Params) -> int:
+        return self._conv.points(int(params["size"])) * self._steps * self._conv.outputs * 4
 
     def _row_blocks(self, params: Params) -> tuple[int, int, int]:
         """Rows in a register tile, blocks, and register tiles in a block when those are even."""
