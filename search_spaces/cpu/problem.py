@@ -19,6 +19,10 @@ from search_spaces.normal_form import NormalForm
 from search_spaces.stages import Axis
 from search_spaces.variants import Variant
 
+_HALVES = ("float16", "bfloat16")
+# An operand of halves whose elements are each used this often is converted once, beforehand.
+_USES_FOR_A_COPY = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -42,6 +46,8 @@ class Problem:
         dot = dot_product_of(cpu)
         if dot and (grouped := _grouped_variant(found, position, dot)):
             variant = grouped
+        elif widened := _float32_variant(found, position):
+            variant, dot = widened, None
         elif found.operands[0].buffer.same_as(found.operands[1].buffer):
             variant, dot = Variant("copied_operand", args={"stage": position}), None
         else:
@@ -163,6 +169,22 @@ def sides_of(problem: Problem, arrangement: Arrangement, tiling: Tiling) -> tupl
         Side.of(arrangement.row_outer, arrangement.rows, tiling.rows, tiling.row_block),
         Side.of(arrangement.column_outer, arrangement.columns, width, tiling.column_block),
     )
+
+
+def _float32_variant(found: Contraction, position: int) -> Variant | None:
+    """The rewrite that takes halves out of the inner loop, but for constants and single uses."""
+    anchor, dtype = found.anchor, ir.dtype_of(found.anchor.buffer)
+    is_square = found.operands[0].buffer.same_as(found.operands[1].buffer)
+    halves = [i for i, each in enumerate(found.operands) if each.dtype in _HALVES]
+    copied = [
+        i
+        for i, each in enumerate(found.operands)
+        if i in halves and (is_square or not each.constant)
+        if is_square or anchor.work >= _USES_FOR_A_COPY * math.prod(ir.shape_of(each.buffer))
+    ]
+    if halves and (dtype in _HALVES or (dtype == "float32" and copied)):
+        return Variant("float32_sums", args={"stage": position, "copied": copied})
+    return None
 
 
 def _grouped_variant(found: Contraction, position: int, dot: DotProduct) -> Variant | None:

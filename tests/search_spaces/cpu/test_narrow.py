@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import tvm
 from tvm import te
 
 from search_spaces import ir
+from search_spaces.cpu.contraction import ContractionSpace
 from search_spaces.cpu.hardware import host_cpu, parse_cpu
 from search_spaces.cpu.narrow import NarrowSpace
 from search_spaces.cpu.target import CpuTarget
@@ -96,3 +98,24 @@ def test_bytes_are_multiplied_by_the_instruction_of_each_cpu(cpu, instruction, k
     target = CpuTarget(parse_cpu(cpu), threads=1)
     program = first_program(narrow_task(kind, 8, 16, 32), target)
     assert f"\t{instruction}\t" in target.build({"f": program.kernel}).inspect_source("s")
+
+
+@pytest.mark.parametrize("rows", [1, 19])
+@pytest.mark.parametrize("sums", ["float32", None])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves_are_converted_in_registers_and_summed_in_float32(dtype, sums, rows, check_point):
+    x, w, k = (
+        te.placeholder((rows, 64), dtype),
+        te.placeholder((64, 24), dtype),
+        te.reduce_axis((0, 64)),
+    )
+
+    def total(i, j):
+        return te.sum(x[i, k].astype(sums or dtype) * w[k, j].astype(sums or dtype), k)
+
+    func = te.create_prim_func([x, w, te.compute((rows, 24), total)])
+    space = ContractionSpace(Task.of(func, [1]), HOST)
+    point = next(space.first_guesses())
+    code = check_point(space, point).inspect_source("ll")
+    assert set(re.findall(r"fmuladd\.v\d+(\w+)", code)) == {"f32"}
+    assert [ir.dtype_of(each) for each in realize(space, point)[1].prepared] == [dtype]
