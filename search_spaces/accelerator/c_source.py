@@ -13,8 +13,12 @@ from search_spaces.accelerator.c_expressions import Expressions, c_type
 from search_spaces.accelerator.c_writer import CWriter
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.fields import round_up
+from search_spaces.accelerator.host_work import fixed_work, is_fixed
+from search_spaces.accelerator.layers.printing import write_layers
+from search_spaces.accelerator.layers.rewrite import is_chip_block
 from search_spaces.accelerator.nests import called_instruction, read_nest, role_of
 from search_spaces.accelerator.pipeline import Pipeline
+from search_spaces.accelerator.rows import RowChip
 from search_spaces.accelerator.templating import render
 from search_spaces.errors import Rejected
 from search_spaces.ir import Buffer, PrimFunc
@@ -93,7 +97,9 @@ class _Function:
                 self._allocate(body.block.alloc_buffers, body.block.body)
                 body = body.block.body
             for on_chip, nests in itertools.groupby(ir.statements_of(body), _uses_chip):
-                if on_chip:
+                if on_chip and self._description.has_rows:
+                    self._layers(list(nests))
+                elif on_chip:
                     nest = read_nest(self._description, list(nests))
                     Pipeline(self._description, nest, out, self._transfers).write()
                 else:
@@ -109,8 +115,16 @@ class _Function:
             size = math.prod(ir.shape_of(buffer)) * ir.bytes_per_element(dtype)
             self.scratch_bytes += round_up(size, _ALIGNMENT)
 
+    def _layers(self, statements: Sequence[Any]) -> None:
+        if not all(map(is_chip_block, statements)):
+            raise Rejected("a description of format 2 runs whole layers, and takes no tiles")
+        self._transfers.update(call.function for _, call in self._description.queued_calls())
+        for statement in statements:
+            write_layers(RowChip(self._description), statement.block, self._out)
+
     def _counted(self, statement: Any) -> None:
-        self._out.line(f"SIM_HOST_WORK({_fixed_work(statement)}.0);")
+        work = fixed_work(statement, by_operation=self._description.has_rows)
+        self._out.line(f"SIM_HOST_WORK({work}.0);")
         self._statement(statement)
 
     def _statement(self, statement: Any) -> None:
@@ -146,7 +160,7 @@ class _Function:
             raise Rejected(f"the host's C has no form for {kind}")
 
     def _loop(self, loop: Any) -> None:
-        if _is_fixed(loop):
+        if is_fixed(loop):
             with self._out.loops({loop.loop_var: int(loop.extent)}):
                 self._statement(loop.body)
             return
@@ -200,24 +214,16 @@ def _may_vary(iterator: Any) -> bool:
 
 
 def _uses_chip(statement: Any) -> bool:
-    return any(ir.is_buffer(var) and role_of(var) for var in ir.variables_in(statement))
+    buffers = filter(ir.is_buffer, ir.variables_in(statement))
+    return is_chip_block(statement) or any(map(role_of, buffers))
 
 
-def _is_fixed(loop: Any) -> bool:
-    starts_at_zero = isinstance(loop.min, tirx.IntImm) and loop.min.value == 0
-    return starts_at_zero and isinstance(loop.extent, tirx.IntImm) and loop.step is None
-
-
-def _fixed_work(statement: Any) -> int:
-    """The elements written or added to, apart from those in loops that count for themselves."""
-    if isinstance(statement, tirx.For):
-        return int(statement.extent) * _fixed_work(statement.body) if _is_fixed(statement) else 0
-    if isinstance(statement, tirx.SeqStmt):
-        return sum(map(_fixed_work, statement.seq))
-    if isinstance(statement, tirx.BufferStore | tirx.While):
-        return int(isinstance(statement, tirx.BufferStore))
-    parts = (getattr(statement, name, None) for name in ("block", "body", "then_case", "else_case"))
-    return max((_fixed_work(part) for part in parts if part is not None), default=0)
+def host_cycles(description: Description, func: PrimFunc) -> float:
+    """The cycles for which the host computes in one call, apart from loops of unknown length."""
+    body = func.body.block.body if isinstance(func.body, s_tir.SBlockRealize) else func.body
+    nests = itertools.filterfalse(_uses_chip, ir.statements_of(body))
+    work = sum(fixed_work(nest, by_operation=description.has_rows) for nest in nests)
+    return work * description.host_rate
 
 
 def _checked(buffer: Buffer) -> Buffer:

@@ -23,12 +23,12 @@ class CWriter:
         self.lines.append("  " * self._depth + text)
 
     @contextlib.contextmanager
-    def block(self, head: str = "") -> Iterator[None]:
+    def block(self, head: str = "", ending: str = "") -> Iterator[None]:
         self.line(f"{head} {{".lstrip())
         self._depth += 1
         yield
         self._depth -= 1
-        self.line("}")
+        self.line(f"}}{ending}")
 
     @contextlib.contextmanager
     def loops(self, extents: Mapping[Var, int]) -> Iterator[None]:

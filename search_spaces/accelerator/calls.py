@@ -9,11 +9,27 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 from search_spaces.accelerator.fields import CName, Count, Cycles, Dtype, Mistake, Role, Table
 
 PADS = ("pad_top", "pad_bottom", "pad_left", "pad_right")
+POOLING = (
+    *("pool_size", "pool_stride", "pool_top", "pool_left", "pool_rows", "pool_columns"),
+    *("pool_pitch", "image_rows", "image_columns"),
+)
+_SCALING = ("narrow", "scale", "multiplier", "shift", "zero_point", "round_twice")
+_REQUANTIZING = (*_SCALING, "multipliers", "shifts", "relu", "low", "high")
+#: The arguments that format 2 adds to the DMA calls of each direction.
+ROW_ARGUMENTS = {
+    "load": ("base", "offset", "tile_stride", "accumulate", *_SCALING, "left_shift"),
+    "store": ("base", "offset", "tile_stride", *_REQUANTIZING, *POOLING),
+    "move": _REQUANTIZING,
+}
 _STRIDES = ("out_stride", "a_stride", "b_stride")
 _PLANES = ("a_plane_stride", "b_plane_stride")
 #: For each kind: how many sizes its shape has, the arguments that it needs, and those it may take.
 _KINDS = {
-    "gemm": ((3,), ("out", "a", "b"), (*_STRIDES, "rows", "columns", "depth", "accumulate")),
+    "gemm": (
+        (3,),
+        ("out", "a", "b"),
+        (*_STRIDES, "rows", "columns", "depth", "accumulate", "new_weights"),
+    ),
     "dot": ((1, 2, 3), ("out", "a", "b"), (*_STRIDES[1:], *_PLANES, "depth", "accumulate")),
     "elementwise": ((2,), ("out", "a", "b"), (*_STRIDES, "stride", "rows", "columns")),
     "fill": ((2,), ("out",), ("out_stride", "rows", "columns")),
@@ -40,13 +56,19 @@ class DriverCall(Table):
     args: list[Argument]
     """Its arguments in order. A number is passed as it is."""
 
+    @property
+    def names(self) -> list[str]:
+        """The arguments that are no fixed numbers."""
+        return [arg for arg in self.args if isinstance(arg, str)]
+
     def takes(self, name: str) -> bool:
         """Whether it has this argument, counted in elements or in bytes."""
-        return name in self.args or f"{name}_bytes" in self.args
+        return name in self.names or f"{name}_bytes" in self.names
 
     def check_args(self, needed: Sequence[str], optional: Collection[str]) -> None:
-        known = [*needed, *optional, *(f"{name}_bytes" for name in optional if "stride" in name)]
-        names = [arg for arg in self.args if isinstance(arg, str)]
+        strides = [name for name in optional if "stride" in name and name not in POOLING]
+        known = [*needed, *optional, *(f"{name}_bytes" for name in strides), "handle"]
+        names = self.names
         for name in names:
             if name not in known:
                 raise Mistake("args", f"{name!r} is unknown; choose from {', '.join(known)}")
@@ -56,7 +78,42 @@ class DriverCall(Table):
             raise Mistake("args", f"{missing[0]!r} is missing; add it")
 
 
-class Instruction(DriverCall):
+class Setup(DriverCall):
+    """The call with which each kernel begins. It returns the `handle`, if any call takes one."""
+
+    cycles: Cycles = 0
+    """How long the host waits for it."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.names:
+            raise Mistake("args", f"it takes only numbers; remove {self.names[0]!r}")
+        return self
+
+
+class Configuration(DriverCall):
+    """A call that sets some arguments of another call, which the chip then keeps as state."""
+
+    cycles: Cycles = 0
+    """How long it occupies the queue of the call that it configures."""
+
+
+class QueuedCall(DriverCall):
+    """A call that gives work to one of the queues."""
+
+    commands: Count = 1
+    """How many commands the host issues for one call."""
+    config: Configuration | None = None
+    """The call that sets those of its arguments which are state. It is made when they change."""
+
+    @property
+    def names(self) -> list[str]:
+        """The arguments that are no fixed numbers, with those that are state."""
+        own, state = super().names, self.config.names if self.config else []
+        return own + [name for name in state if name != "handle" or name not in own]
+
+
+class Instruction(QueuedCall):
     """One operation of the compute queue."""
 
     kind: Literal["gemm", "dot", "elementwise", "fill"]
@@ -99,10 +156,6 @@ class Instruction(DriverCall):
         if "float" not in self.output_dtype and any("float" in t for t in self.dtypes.values()):
             raise Mistake("output_dtype", "floats cannot have an integer result; give a float type")
         self.check_args(needed, optional)
-        if self.kind == "dot":
-            for name in ("a_stride", "a_plane_stride")[: len(self.shape) - 1]:
-                if not self.takes(name):
-                    raise Mistake("args", f"a dot over a window needs {name!r}; add it")
         return self
 
     @property
@@ -110,7 +163,7 @@ class Instruction(DriverCall):
         """Of each operand, `out` first."""
         a = self.input_dtype or self.output_dtype
         every = {"out": self.output_dtype, "a": a, "b": self.weight_dtype or a}
-        return {name: dtype for name, dtype in every.items() if name in self.args}
+        return {name: dtype for name, dtype in every.items() if name in self.names}
 
     @property
     def roles(self) -> dict[str, Role]:
@@ -149,19 +202,35 @@ class Instruction(DriverCall):
         return max(-(-self.cycles * rows // self.shape[0]), self.min_cycles)
 
 
-class Transfer(DriverCall):
+class Transfer(QueuedCall):
     """A DMA call that copies a 2-D box."""
 
     operands: Annotated[list[Role], Field(min_length=1)]
     """The operands that it moves."""
+    tile_stride: Count | None = None
+    """If it cuts a box into tiles that always lie the same number of on-chip rows apart: that."""
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    @property
+    def cuts_tiles(self) -> bool:
+        """Whether a row of the box that is wider than an on-chip row goes on in another tile."""
+        return self.tile_stride is not None or self.takes("tile_stride")
+
+    @property
+    def scaling(self) -> Literal["float", "integer"] | None:
+        """The arithmetic in which it converts between sums and narrow elements, if it does."""
+        if self.takes("multiplier") or self.takes("multipliers"):
+            return "integer"
+        return "float" if self.takes("scale") else None
+
+    def check_direction(self, direction: str) -> None:
+        ends = ["dst", "src"]
+        if direction != "move" and (self.takes("base") or self.takes("offset")):
+            ends = ["dst" if direction == "load" else "src", "base", "offset"]
         sizes = ("rows", "columns", "row_bytes", "src_stride", "dst_stride", "column_stride")
-        self.check_args(("dst", "src"), (*sizes, *PADS, "memory", "element_bytes"))
+        more = [name for name in ROW_ARGUMENTS[direction] if name not in ends]
+        self.check_args(ends, (*sizes, *PADS, "memory", "element_bytes", *more))
         if not (self.takes("columns") or self.takes("row_bytes")):
             raise Mistake("args", "the length of a row is missing; add 'columns' or 'row_bytes'")
-        return self
 
 
 class Fence(DriverCall):
@@ -172,6 +241,8 @@ class Fence(DriverCall):
 
     cycles: Cycles = 0
     """What a wait costs beyond the work that it waits for."""
+    tracks_hazards: bool = False
+    """Whether the chip itself orders its queues by the rows that they touch."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -9,8 +9,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from search_spaces.accelerator.calls import PADS, DriverCall, Fence, Instruction, Transfer
+from search_spaces.accelerator import row_rules
+from search_spaces.accelerator.calls import (
+    PADS,
+    DriverCall,
+    Fence,
+    Instruction,
+    QueuedCall,
+    Setup,
+    Transfer,
+)
 from search_spaces.accelerator.fields import (
+    Bits,
     Count,
     Cycles,
     Mistake,
@@ -22,11 +32,37 @@ from search_spaces.accelerator.fields import (
     round_up,
 )
 
-Direction = Literal["load", "store"]
+Direction = Literal["load", "store", "move"]
+
+
+class AddressFlags(Table):
+    """The bits that the addresses of a memory carry above their number."""
+
+    select: Bits = 0
+    """Set in every address of this memory."""
+    accumulate: Bits = 0
+    """Makes a write add to what is there."""
+    raw: Bits = 0
+    """Makes a store give the sums as they are."""
+
+    @property
+    def mask(self) -> int:
+        return self.select | self.accumulate | self.raw
+
+
+class Granule(Table):
+    """The bytes of which a DMA call's numbers for main memory must be multiples."""
+
+    address: Size = 1
+    """For the start of a box, counted from the start of its array."""
+    size: Size = 1
+    """For the length of a row."""
+    stride: Size = 1
+    """For the step between rows."""
 
 
 class Memory(Table):
-    """An on-chip memory, addressed in bytes from 0."""
+    """An on-chip memory, addressed from 0."""
 
     size: Size
     """Its capacity."""
@@ -36,6 +72,11 @@ class Memory(Table):
     """Every buffer starts at a multiple of this."""
     id: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """What a DMA call gets as its argument `memory`."""
+    row_bytes: Size | None = None
+    """The size of a row, inside which nothing can start. By default, a row of the widest tile."""
+    addresses: Literal["bytes", "rows"] = "bytes"
+    """What its addresses count. With rows, strides inside it count rows too."""
+    flags: AddressFlags = AddressFlags()
 
 
 class Dma(Table):
@@ -59,14 +100,31 @@ class Dma(Table):
     """If false, calls take `column_stride` and a row may be scattered in main memory."""
     max_padding: Cycles = 0
     """How many rows or elements of zeros a load can add on each side."""
+    counts: Literal["elements", "vectors"] = "elements"
+    """What offsets, lengths, padding and strides in main memory count. A vector fills a row."""
+    granule: Granule = Granule()
+    broadcasts: bool = False
+    """Whether a load with a stride of 0 reads its row once, and writes an on-chip row a cycle."""
+    max_pool: Count = 3
+    """The largest window and stride of a store that pools."""
+    max_pool_extent: Count | None = None
+    """The most that a store which pools takes as a number of pixels."""
+    pool_fill: Annotated[int, Field(ge=-128, le=255)] | None = None
+    """What a pooling window reads beyond the image. By default, such places do not count."""
     load: Annotated[list[Transfer], Field(min_length=1)]
     """The calls that copy from main memory."""
     store: Annotated[list[Transfer], Field(min_length=1)]
     """The calls that copy to main memory."""
+    move: Annotated[list[Transfer], Field(max_length=1)] = []  # noqa: RUF012
+    """The call that requantizes sums into the memory of the inputs, for the next layer."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key, direction, call in self.transfers():
+            try:
+                call.check_direction(direction)
+            except Mistake as mistake:
+                raise Mistake(f"{key}.{mistake.key}", str(mistake)) from None
             if call.takes("column_stride") == self.contiguous_rows:
                 text = "give 'column_stride' if contiguous_rows is false, and only then"
                 raise Mistake(f"{key}.args", text)
@@ -79,6 +137,7 @@ class Dma(Table):
     def transfers(self) -> Iterator[tuple[str, Direction, Transfer]]:
         yield from ((f"load[{i}]", "load", call) for i, call in enumerate(self.load))
         yield from ((f"store[{i}]", "store", call) for i, call in enumerate(self.store))
+        yield from ((f"move[{i}]", "move", call) for i, call in enumerate(self.move))
 
     def serving(self, direction: Direction, role: Role) -> list[Transfer]:
         return [call for call in getattr(self, direction) if role in call.operands]
@@ -88,7 +147,11 @@ class Host(Table):
     """The processor that calls the driver, and does what the accelerator cannot."""
 
     cycles_per_element: Rate = 1.0
-    """For each element that it writes, and each term that it adds to a sum."""
+    """In format 1, for each element that it writes, and each term that it adds to a sum."""
+    cycles_per_operation: Rate = 1.0
+    """In format 2, for each load, store and arithmetic operation on an element."""
+    cycles_per_command: Rate = 4.0
+    """In format 2, for each command that it issues."""
     integer_type: Literal[
         "int", "unsigned", "long", "int32_t", "uint32_t", "uint64_t", "size_t"
     ] = "int"
@@ -98,8 +161,8 @@ class Host(Table):
 class Description(Table):
     """An accelerator. Without memories, its instructions take pointers and return when done."""
 
-    format: Literal[1] = 1
-    """The version of this format."""
+    format: Literal[1, 2] = 1
+    """1 for an idealised chip. 2 for one whose memories have rows, and whose host pays in full."""
     name: str = ""
     """A label for people. It has no effect."""
     memory: dict[str, Memory] = {}  # noqa: RUF012
@@ -110,6 +173,8 @@ class Description(Table):
     """Needed with on-chip memories."""
     fence: Fence | None = None
     """Needed with on-chip memories."""
+    setup: Setup | None = None
+    """Needed if a call takes a handle."""
     host: Host = Host()
 
     @model_validator(mode="after")
@@ -122,6 +187,15 @@ class Description(Table):
             if call.function in seen:
                 raise Mistake(f"{key}.function", f"{call.function!r} is used twice; rename one")
             seen.add(call.function)
+        if self.has_rows:
+            row_rules.check_rows(self)
+            return self
+        row_rules.check_no_rows(self)
+        for number, each in enumerate(self.instruction):
+            for name in ("a_stride", "a_plane_stride")[: len(each.shape) - 1]:
+                if each.kind == "dot" and not each.takes(name):
+                    text = f"a dot over a window needs {name!r}; add it"
+                    raise Mistake(f"instruction[{number}].args", text)
         if self.dma is not None:
             for number, instruction in enumerate(self.instruction):
                 self._check_instruction(f"instruction[{number}]", instruction, self.dma)
@@ -129,12 +203,41 @@ class Description(Table):
                 self._check_transfer(f"dma.{key}", call, self.dma)
         return self
 
+    @property
+    def has_rows(self) -> bool:
+        return self.format > 1
+
+    def queued_calls(self) -> Iterator[tuple[str, QueuedCall]]:
+        """The instructions and the DMA calls, each with the key of its table."""
+        yield from ((f"instruction[{i}]", each) for i, each in enumerate(self.instruction))
+        if self.dma is not None:
+            yield from ((f"dma.{key}", call) for key, _, call in self.dma.transfers())
+
     def calls(self) -> Iterator[tuple[str, DriverCall]]:
         """Every function of the driver, with the key of its table."""
-        yield from ((f"instruction[{i}]", each) for i, each in enumerate(self.instruction))
-        if self.dma is not None and self.fence is not None:
-            yield from ((f"dma.{key}", call) for key, _, call in self.dma.transfers())
+        for key, call in self.queued_calls():
+            yield key, call
+            if call.config is not None:
+                yield f"{key}.config", call.config
+        if self.fence is not None:
             yield "fence", self.fence
+        if self.setup is not None:
+            yield "setup", self.setup
+
+    @property
+    def host_rate(self) -> float:
+        """The cycles of one unit of the host's work, which is an operation or else an element."""
+        return self.host.cycles_per_operation if self.has_rows else self.host.cycles_per_element
+
+    @property
+    def uses_handle(self) -> bool:
+        return any(call.takes("handle") for _, call in self.calls())
+
+    @property
+    def peak_products(self) -> float | None:
+        """The multiplications in a cycle of the fastest instruction that multiplies."""
+        products = (each for each in self.instruction if each.kind in ("gemm", "dot"))
+        return max((math.prod(each.shape) / each.cycles for each in products), default=None)
 
     def memory_name(self, role: Role) -> str:
         names = [name for name, memory in self.memory.items() if role in memory.holds]

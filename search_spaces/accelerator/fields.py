@@ -71,6 +71,7 @@ Size = Annotated[
 ]
 Count = Annotated[int, Field(ge=1, le=2**20)]
 Cycles = Annotated[int, Field(ge=0, le=2**30)]
+Bits = Annotated[int, Field(ge=0, lt=2**32)]
 Rate = Annotated[float, Field(ge=2**-10, le=2**20)]
 Role = Literal["input", "weight", "output"]
 Dtype = Literal["int8", "uint8", "int16", "uint16", "int32", "int64", "float32", "float64"]
@@ -80,5 +81,9 @@ def bytes_of(dtype: str) -> int:
     return int(dtype.lstrip("abcdefghijklmnopqrstuvwxyz") or 8) // 8
 
 
+def ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
+
+
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return ceil_div(size, multiple) * multiple

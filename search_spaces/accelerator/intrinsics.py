@@ -8,8 +8,8 @@ from tvm import s_tir, tirx
 
 from search_spaces.accelerator.calls import Instruction
 from search_spaces.accelerator.description import Description
+from search_spaces.accelerator.meaning import result_of
 from search_spaces.ir import Buffer, PrimFunc, element_region, whole_region
-from search_spaces.variants.v1.tile_problem import OPERATIONS
 
 _registered: set[str] = set()
 
@@ -63,8 +63,7 @@ def _meaning(instruction: Instruction, buffers: Sequence[Buffer]) -> PrimFunc:
         tirx.BufferLoad(buffer, [at.get(axis, 0) for axis in axes[name]] or [0])
         for name, buffer in zip(axes, buffers, strict=True)
     )
-    left, right = (load.astype(instruction.output_dtype) for load in (a, b))
-    value = OPERATIONS[instruction.op](left, right) if instruction.op else out + left * right
+    value = result_of(instruction, out, a, b)
     iterators = [
         tirx.IterVar(
             tvm.ir.Range(0, instruction.shape[axis]),

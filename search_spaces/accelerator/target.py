@@ -11,6 +11,7 @@ from search_spaces.accelerator.c_source import CSource, generate_c
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.host import HostSpace
 from search_spaces.accelerator.intrinsics import register_intrinsics
+from search_spaces.accelerator.layers.space import LayerSpace
 from search_spaces.accelerator.reading import presets, read_description
 from search_spaces.accelerator.tiled import ElementwiseSpace, TiledContractionSpace
 from search_spaces.ir import PrimFunc
@@ -57,14 +58,24 @@ class AcceleratorTarget:
         return self.description
 
     @property
+    def driver_source(self) -> str | None:
+        """The real driver that is shipped beside a preset, if this is one that has it."""
+        name = _preset_names().get(self.description.digest)
+        file = presets()[name].with_suffix(".c") if name else None
+        return file.read_text() if file and file.is_file() else None
+
+    @property
     def tvm_target(self) -> Any:
         return tvm.target.Target("c")
 
     def spaces(self) -> Sequence[type[SearchSpace]]:
+        if self.description.has_rows:
+            return [LayerSpace, HostSpace]
         return [TiledContractionSpace, ElementwiseSpace, HostSpace]
 
     def register_intrinsics(self) -> None:
-        register_intrinsics(self.description)
+        if not self.description.has_rows:
+            register_intrinsics(self.description)
 
     def lower(self, func: PrimFunc) -> PrimFunc:
         """The C printer reads scheduled functions as they are."""

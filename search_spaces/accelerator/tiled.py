@@ -12,14 +12,14 @@ for outer blocks:                     rows or columns, as `order` says
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from search_spaces import ir
 from search_spaces.accelerator.calls import Instruction
 from search_spaces.accelerator.intrinsics import intrinsic_name, scope_of
 from search_spaces.accelerator.nests import DOUBLE_BUFFER
-from search_spaces.accelerator.tiling import OUT_LEVEL, BlockTiling
+from search_spaces.accelerator.tiling import OUT_LEVEL, BlockTiling, block_sizes
 from search_spaces.errors import NotApplicable, Rejected
 from search_spaces.phases import ScheduleBuilder
 from search_spaces.space import Params, SearchSpace, Value
@@ -201,7 +201,7 @@ class TiledSpace(SearchSpace):
         by_calls = {-(-extent // rows): rows for rows in reversed(instruction.row_counts)}
         rows = sorted(by_calls.values())[-4:]
         self._sizes = {
-            name: _block_sizes(-(-loop.extent // tile) for tile in tiles)
+            name: block_sizes(-(-loop.extent // tile) for tile in tiles)
             for name, loop in self._blocked(layout).items()
             for tiles in [rows if loop is layout.taken[0] else [layout.tiles[loop]]]
         }
@@ -320,17 +320,3 @@ class ElementwiseSpace(TiledSpace):
 
     def _find(self, task: Task) -> TileProblem:
         return elementwise_of(task)
-
-
-def _block_sizes(tile_counts: Iterable[int]) -> list[int]:
-    """Sizes that cut these counts into blocks with little left over."""
-    sizes = {1}
-    for count in tile_counts:
-        even = {-(-count // parts) for parts in range(1, min(count, 512) + 1)}
-        even |= set(range(1, min(count, 64)))
-        close = sorted(size for size in even if -count % size <= count // 8)
-        exact = [size for size in close if count % size == 0]
-        is_rich = len(exact) >= max(4, len(close) / 2)
-        sizes.update(exact if is_rich else close[:: len(close) // 12 + 1])
-        sizes.update(exact)
-    return sorted(sizes)

@@ -1,7 +1,7 @@
 """One point of a tiled space, worked out: its loops, what it holds on chip, and its cost."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -120,3 +120,17 @@ class BlockTiling:
         calls = rows / min(height, (dma.max_rows or height) if call.takes("rows") else 1)
         per_row = max(row / dma.bytes_per_cycle, requests * dma.request_cycles)
         return rows * per_row + calls * dma.call_cycles
+
+
+def block_sizes(tile_counts: Iterable[int]) -> list[int]:
+    """Sizes that cut these counts into blocks with little left over."""
+    sizes = {1}
+    for count in tile_counts:
+        even = {-(-count // parts) for parts in range(1, min(count, 512) + 1)}
+        even |= set(range(1, min(count, 64)))
+        close = sorted(size for size in even if -count % size <= count // 8)
+        exact = [size for size in close if count % size == 0]
+        is_rich = len(exact) >= max(4, len(close) / 2)
+        sizes.update(exact if is_rich else close[:: len(close) // 12 + 1])
+        sizes.update(exact)
+    return sorted(sizes)

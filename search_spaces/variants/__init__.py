@@ -72,6 +72,7 @@ REWRITES = {
     ("u8_offset", 1): Rewrite("search_spaces.variants.v1.operands:group_operands"),
     ("winograd", 1): Rewrite("search_spaces.variants.v1.winograd:rewrite", error_factor=16.0),
     ("dot_groups", 1): Rewrite("search_spaces.variants.v1.operands:group_operands"),
+    ("accelerator_layers", 1): Rewrite("search_spaces.accelerator.layers.rewrite:rewrite"),
     ("accelerator_tiles", 1): Rewrite("search_spaces.variants.v1.tiles:rewrite"),
     ("narrow_weights", 1): Rewrite("search_spaces.variants.narrow.rewrite:rewrite", 2.0),
     ("float32_sums", 1): Rewrite("search_spaces.variants.narrow.halves:rewrite"),

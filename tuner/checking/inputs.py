@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tuner.checking.error_bounds import Array, epsilon, is_float, numpy_type
 from tuner.checking.evaluator import evaluate
 from tuner.checking.sampling import BRIEF_EFFORT, choose_samples
 from tuner.graph.evaluator import NotEvaluable, operator_name
+from tuner.graph.input_ranges import input_ranges
 
 #: The least and greatest magnitude of floats, and their signs. None is near 0, so that every term
 #: of a sum matters and every quotient is moderate.
@@ -38,6 +39,9 @@ _FRACTIONS = range(2**31)
 
 def make_inputs(task: Task, seed: int) -> dict[int, Array]:
     """An array for each input, and for each output whose old contents the function may read."""
+    if (stated := input_ranges(task.func)) is not None:
+        random, params = np.random.default_rng(seed % 2**64), task.func.params
+        return {i: _draw_within(random, params[i], stated.get(i)) for i in task.inputs}
     integers = _IntegerRanges(task)
     used = {operator_name(node) for node in ir.collect(task.func.body, tvm.ir.Expr)}
     stages = _stages(task)
@@ -118,6 +122,16 @@ def _read_parameters(task: Task) -> list[int]:
     for block in ir.collect(task.func.body, s_tir.SBlock):
         read.update(region.source for region in block.reads)
     return [i for i, param in enumerate(task.func.params) if i in task.inputs or param in read]
+
+
+def _draw_within(
+    random: np.random.Generator, buffer: Buffer, ends: Sequence[float] | None
+) -> Array:
+    shape, dtype = ir.shape_of(buffer), ir.dtype_of(buffer)
+    low, high = ends or (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if is_float(dtype):
+        return np.asarray(random.uniform(low, high, shape), dtype)
+    return np.asarray(random.integers(int(low), int(high), shape, numpy_type(dtype), endpoint=True))
 
 
 def _draw(

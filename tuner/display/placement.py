@@ -2,9 +2,11 @@
 
 from db.records import BASELINE_SPACE
 from search_spaces.accelerator.host import HostSpace
+from search_spaces.accelerator.layers.space import LayerSpace
 from search_spaces.accelerator.tiled import ElementwiseSpace, TiledContractionSpace
 
 _PLACES = {
+    LayerSpace.name: "accelerator",
     TiledContractionSpace.name: "accelerator",
     ElementwiseSpace.name: "accelerator",
     HostSpace.name: "host",

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.fields import why_not_c_name
-from search_spaces.accelerator.templating import driver_header, simulator_source
+from search_spaces.accelerator.simulator import simulator_source
+from search_spaces.accelerator.templating import driver_header
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
 from tuner.errors import InputError, ScheduleError

@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 
 from db.records import WorkloadRecord
 from search_spaces import ir
+from search_spaces.accelerator.layers.layer import listed_layers
 from search_spaces.analysis import is_contraction
 from search_spaces.errors import NotApplicable
 from search_spaces.normal_form import normal_form
@@ -16,6 +17,7 @@ from search_spaces.stages import Stage
 from search_spaces.task import RewrittenTask, Task
 from tuner.graph.identity import family_id, workload_id
 from tuner.graph.labels import label_of_function, label_of_stages
+from tuner.graph.offload.labels import label_of_layers
 from tuner.graph.patterns import points
 
 ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Max, tirx.Min)
@@ -33,6 +35,9 @@ def describe(task: Task) -> WorkloadRecord:
         heaviest = max(reversed(stages), key=_weight)
         extents = tuple(axis.extent for axis in heaviest.axes)
         flops, label = _flops(stages), label_of_stages(stages, heaviest, task)
+    if layers := listed_layers(task.original):
+        label = label_of_layers(layers, ir.dtype_of(task.original.params[0]))
+        flops = 2 * sum(layer.products for layer in layers) or flops
     return WorkloadRecord(workload_id(task), label, flops, family_id(task), extents)
 
 

@@ -40,7 +40,8 @@ class OperatorGraph:
     """A model as nodes that can run in order. A value is an input, a constant or a node's result.
 
     `parameters` are the constants that never become literals, so that their values are no part of
-    any task. `names` has the model's own name for each value that has one.
+    any task. `names` has the model's own name for each value that has one. The format lets the
+    result of each quantized operator be off by `steps`.
     """
 
     inputs: tuple[Buffer, ...]
@@ -50,6 +51,7 @@ class OperatorGraph:
     constants: Mapping[Buffer, Array]
     parameters: frozenset[Buffer]
     names: Mapping[Buffer, str]
+    steps: int = 0
 
     @property
     def ranges(self) -> list[SizeRange]:

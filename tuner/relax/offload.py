@@ -12,7 +12,8 @@ from tvm import tirx
 
 from db import Store
 from search_spaces import ir
-from search_spaces.accelerator.templating import driver_header, simulator_source
+from search_spaces.accelerator.simulator import simulator_source
+from search_spaces.accelerator.templating import driver_header
 from search_spaces.accelerator.tiled import TiledContractionSpace
 from search_spaces.analysis import is_contraction
 from search_spaces.errors import NotApplicable

@@ -12,7 +12,7 @@ from tvm import s_tir
 from search_spaces import ir
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.nests import read_nest, role_of
-from search_spaces.accelerator.templating import simulator_source
+from search_spaces.accelerator.simulator import simulator_source
 from search_spaces.ir import PrimFunc
 from tuner.checking.arrays import GuardedArray
 from tuner.measure.accelerator.toolchain import LINK_OPTIONS, library_sources

@@ -29,7 +29,7 @@ def _accelerator(text: str) -> AcceleratorTarget | None:
     word, known = text.strip().lower(), presets()
     if word.endswith(".toml"):
         return AcceleratorTarget(read_description(expand_home(text.strip())))
-    stored = re.fullmatch(r"(\w+)-[0-9a-f]{12}", word)
+    stored = re.fullmatch(r"([\w-]+)-[0-9a-f]{12}", word)
     name = stored[1] if stored else word
     target = AcceleratorTarget(read_description(known[name])) if name in known else None
     if stored and name in (*known, CUSTOM) and (target is None or target.key != word):

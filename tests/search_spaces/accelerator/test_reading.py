@@ -8,7 +8,8 @@ import pytest
 import search_spaces.accelerator
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.reading import presets
-from search_spaces.accelerator.templating import driver_header, simulator_source
+from search_spaces.accelerator.simulator import simulator_source
+from search_spaces.accelerator.templating import driver_header
 from tuner.errors import InputError
 from tuner.schedules.targets import open_target
 

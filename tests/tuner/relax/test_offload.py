@@ -6,7 +6,7 @@ from tvm import relax
 from tvm.relax import op
 
 import tuner
-from search_spaces.accelerator.templating import simulator_source
+from search_spaces.accelerator.simulator import simulator_source
 from tuner.relax import Offload
 from tuner.schedules.targets import open_target
 

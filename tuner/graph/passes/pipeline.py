@@ -8,6 +8,7 @@ from tuner.graph.passes.fold_constants import fold_constants
 from tuner.graph.passes.fold_scales import fold_scales
 from tuner.graph.passes.fuse import fuse
 from tuner.graph.passes.match_quantized_adds import match_quantized_adds
+from tuner.graph.passes.offload_layers import offload_layers
 from tuner.graph.passes.share_conversions import share_conversions
 from tuner.graph.passes.tabulate_functions import tabulate_functions
 from tuner.graph.passes.transpose_results import transpose_results
@@ -22,7 +23,7 @@ def lower_graph(graph: OperatorGraph, context: PassContext) -> Graph:
     """Leaves `graph` as it is, so that it can be lowered again in another context."""
     for rewrite in OPERATOR_PASSES:
         graph = rewrite(graph, context)
-    stages = expand_operators(graph, context)
+    stages = expand_operators(offload_layers(graph, context), context)
     widen_halves(stages)
     fold_scales(stages)
     transpose_results(stages)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from db.location import hide_passwords
 from search_spaces.accelerator.description import Description
-from search_spaces.accelerator.templating import SIMULATOR_VERSION
+from search_spaces.accelerator.simulator import simulator_name
 from search_spaces.target import Target
 from tuner.checking.arrays import GuardedArray
 from tuner.checking.kernel_check import Runnable
@@ -21,15 +21,13 @@ from tuner.measure.worker_device import WorkerDevice
 from tuner.system.compiler import find_compiler
 from tuner.system.machine import local_device_name
 
-SIMULATOR_NAME = f"sim-v{SIMULATOR_VERSION}"
-
 
 def open_accelerator_devices(
     texts: Sequence[str], key: str, description: Description, options: DeviceOptions
 ) -> list[Device]:
     """By default the simulator or, with a driver, this machine. `key` is the target's."""
     kinds = {"remote" if is_remote(t) else t.lower() for t in texts}
-    kinds = {"sim" if kind == SIMULATOR_NAME else kind for kind in kinds}
+    kinds = {"sim" if kind == simulator_name(description) else kind for kind in kinds}
     if unknown := kinds - {"sim", "local", "remote"}:
         raise InputError(
             f"--device {hide_passwords(min(unknown))!r} cannot run {key}; "
@@ -46,7 +44,7 @@ def open_accelerator_devices(
             )
         if options.name is not None:
             raise InputError("the simulator keeps its own name; leave --device-name out")
-        return [LibraryDevice(SIMULATOR_NAME, description, options)]
+        return [LibraryDevice(simulator_name(description), description, options)]
     if kind == "sim":
         raise InputError("--driver takes the simulator's place; leave it or --device sim out")
     suffix = f"+driver-{_digest(options.driver)}"

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from search_spaces.accelerator.c_source import generate_c
 from search_spaces.accelerator.description import Description
-from search_spaces.accelerator.templating import driver_header, simulator_source
+from search_spaces.accelerator.simulator import simulator_source
+from search_spaces.accelerator.templating import driver_header
 from search_spaces.ir import PrimFunc
 from search_spaces.target import Target
 from search_spaces.templating import Templates
