@@ -7,6 +7,7 @@ from typing import Any
 import tvm
 
 from search_spaces.cpu import lowering
+from search_spaces.cpu.attention_space import AttentionSpace
 from search_spaces.cpu.contraction import ContractionSpace
 from search_spaces.cpu.dot_products import dot_product_of
 from search_spaces.cpu.fused import FusedSpace
@@ -53,8 +54,8 @@ class CpuTarget:
 
     def spaces(self) -> Sequence[type[SearchSpace]]:
         return [
-            *(NarrowSpace, ContractionSpace, WinogradSpace, FusedSpace, StagewiseSpace),
-            *(RecurrenceSpace, GeneratedSpace),
+            *(NarrowSpace, AttentionSpace, ContractionSpace, WinogradSpace, FusedSpace),
+            *(StagewiseSpace, RecurrenceSpace, GeneratedSpace),
         ]
 
     def register_intrinsics(self) -> None:

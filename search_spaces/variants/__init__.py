@@ -74,6 +74,7 @@ REWRITES = {
     ("dot_groups", 1): Rewrite("search_spaces.variants.v1.operands:group_operands"),
     ("accelerator_layers", 1): Rewrite("search_spaces.accelerator.layers.rewrite:rewrite"),
     ("accelerator_tiles", 1): Rewrite("search_spaces.variants.v1.tiles:rewrite"),
+    ("blocked_attention", 1): Rewrite("search_spaces.variants.attention.blocked:rewrite", 2.0),
     ("narrow_weights", 1): Rewrite("search_spaces.variants.narrow.rewrite:rewrite", 2.0),
     ("float32_sums", 1): Rewrite("search_spaces.variants.narrow.halves:rewrite"),
     ("normalized", 1): Rewrite("search_spaces.variants.v2.normalization:rewrite"),

@@ -1,5 +1,6 @@
 """Short names for tasks, such as `conv2d 3x3/2 64->128 56x56 +bias+relu`."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -9,9 +10,11 @@ from tvm import s_tir, tirx
 
 from search_spaces import ir
 from search_spaces.analysis import is_contraction
+from search_spaces.errors import NotApplicable
 from search_spaces.ir import Expr
 from search_spaces.stages import Axis, Stage
 from search_spaces.task import Task
+from search_spaces.variants.attention.structure import attention_of
 from tuner.graph.patterns import elements, long_axes
 
 LONGEST = 48
@@ -20,6 +23,8 @@ LONGEST = 48
 def label_of_stages(stages: Sequence[Stage], heaviest: Stage, task: Task) -> str:
     params = task.original.params
     reductions = [stage for stage in stages if stage.reducer]
+    if len(reductions) > 3 and (attention := _attention(task)):
+        return attention
     if len(reductions) == 1 and (head := _contraction(heaviest, stages)):
         later, constants = stages[stages.index(heaviest) + 1 :], {params[i] for i in task.constants}
         words = [_epilogue_word(stage, stages, constants) for stage in later]
@@ -46,6 +51,14 @@ def _named(words: Sequence[str], buffer: ir.Buffer) -> str:
     shape = [extent for extent in ir.shape_of(buffer) if extent > 1] or [1]
     sizes = f" {_by(shape)}{_dtype_word(ir.dtype_of(buffer))}"
     return _fitted("+".join(words), max(LONGEST - len(sizes), 12)) + sizes
+
+
+def _attention(task: Task) -> str | None:
+    with contextlib.suppress(NotApplicable):
+        a = attention_of(task.stages)
+        heads, sizes = _product(a.batch), _by([x.extent for x in (a.queries, a.keys, a.depth)])
+        return f"attention {sizes}" if heads == 1 else f"attention {heads}*{sizes}"
+    return None
 
 
 def _contraction(stage: Stage, stages: Sequence[Stage]) -> str | None:

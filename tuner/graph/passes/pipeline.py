@@ -7,6 +7,7 @@ from tuner.graph.passes.expand_operators import expand_operators
 from tuner.graph.passes.fold_constants import fold_constants
 from tuner.graph.passes.fold_scales import fold_scales
 from tuner.graph.passes.fuse import fuse
+from tuner.graph.passes.fuse_attention import fuse_attention
 from tuner.graph.passes.match_quantized_adds import match_quantized_adds
 from tuner.graph.passes.offload_layers import offload_layers
 from tuner.graph.passes.share_conversions import share_conversions
@@ -27,4 +28,7 @@ def lower_graph(graph: OperatorGraph, context: PassContext) -> Graph:
     widen_halves(stages)
     fold_scales(stages)
     transpose_results(stages)
-    return cut_tasks(stages, fuse(stages))
+    units = fuse(stages)
+    if context.target is None or context.target.cpu is not None:
+        units = fuse_attention(stages, units)
+    return cut_tasks(stages, units)

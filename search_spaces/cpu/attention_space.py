@@ -1,0 +1,146 @@
+"""Attention as one task: in blocks with a running softmax, or plainly, one stage after another."""
+
+import functools
+import math
+from collections.abc import Iterable
+
+import tvm
+
+from search_spaces.cpu.hardware import cpu_of
+from search_spaces.cpu.stage_nest import PARALLEL_WORK
+from search_spaces.cpu.stagewise import StagewiseSpace
+from search_spaces.errors import NotApplicable, Rejected
+from search_spaces.ir import Expr
+from search_spaces.normal_form import normal_form
+from search_spaces.phases import ScheduleBuilder
+from search_spaces.sizes import is_ranged, largest
+from search_spaces.space import Params, SearchSpace
+from search_spaces.target import Target
+from search_spaces.task import Task
+from search_spaces.variants import DIRECT, Variant
+from search_spaces.variants.attention.structure import attention_of
+
+# The plain form keeps every score, so it is only for as many as stay in a large cache.
+_MOST_PLAIN_SCORES = 2**18
+# More keys in a tile would leave no general register for their addresses.
+_LARGEST_TILE = 8
+# Multiply-adds that must be in flight to keep two pipes of four cycles busy.
+_IN_FLIGHT = 10
+# The cost of one weight's exponential, maximum and sum, and of one scalar copy, in multiply-adds.
+_SOFTMAX_COST, _COPY_COST = 16, 3
+
+
+class AttentionSpace(SearchSpace):
+    """The search space for a product, a softmax over its result, and a second product."""
+
+    name = "attention"
+
+    def __init__(self, task: Task, target: Target) -> None:
+        super().__init__(task, target)
+        self._cpu, self._lanes = cpu_of(target), cpu_of(target).vector_bytes // 4
+        try:
+            # The normal form may cut an axis in two, so the task as it is written comes first.
+            self._before, a = DIRECT, attention_of(task.stages)
+        except NotApplicable:
+            form = normal_form(task)
+            self._before, a = form.variant, attention_of(form.task.stages)
+        self._attention = a
+        if len(task.outputs) != 1:
+            raise NotApplicable("it also gives the steps of its attention")
+        if is_ranged(a.depth.extent, a.width.extent):
+            raise NotApplicable("the size of its heads is a range")
+        self._heads = math.prod(largest(axis.extent) for axis in a.batch)
+        self._queries, self._keys = largest(a.queries.extent), largest(a.keys.extent)
+        self._scores = self._heads * self._queries * self._keys
+        self.parameters = {
+            "form": ("blocked", "plain"),
+            "vectors": (1, 2, 3, 4),
+            "keys": (24, 48, 96, 192),
+            "pack": (False, True),
+            "parts": sorted({0, 1, 2, target.threads}) if target.threads > 1 else (0,),
+        }
+
+    def normalize(self, params: Params) -> Params:
+        if params["form"] == "plain":
+            return {
+                **params,
+                "vectors": 2,
+                "keys": 24,
+                "pack": False,
+                "parts": min(int(params["parts"]), 1),
+            }
+        enough = [int(n) for n in self.parameters["keys"] if int(n) >= self._keys]
+        vectors = min(int(params["vectors"]), -(-self._queries // self._lanes))
+        return {**params, "vectors": vectors, "keys": min([int(params["keys"]), *enough])}
+
+    def check(self, params: Params) -> None:
+        if params["form"] == "plain" and self._scores > _MOST_PLAIN_SCORES and self._queries > 4:
+            raise Rejected("its scores would not stay in the cache")
+
+    def first_guesses(self) -> Iterable[Params]:
+        points = [
+            {"form": form, "vectors": vectors, "keys": 96, "pack": pack, "parts": parts}
+            for form in self.parameters["form"]
+            for vectors in self.parameters["vectors"]
+            for pack in self.parameters["pack"]
+            for parts in self.parameters["parts"]
+        ]
+        return sorted(self.legal_points(points), key=self.estimate)
+
+    def estimate(self, params: Params) -> float:
+        """In multiply-adds of a vector."""
+        a, parts = self._attention, int(params["parts"])
+        length, vectors = a.depth.extent + a.width.extent, int(params["vectors"])
+        blocks = -(-self._queries // (vectors * self._lanes))
+        if params["form"] == "plain":
+            head, blocks = self._queries * self._keys * (3 * length / self._lanes + 8), 1
+        else:
+            in_flight = min(self._tile(vectors) * vectors / _IN_FLIGHT, 1)
+            block = self._keys * (length / in_flight + _SOFTMAX_COST)
+            block += _COPY_COST * length * self._lanes
+            reading = self._keys * length * self._reading_cost(bool(params["pack"]), blocks)
+            head = blocks * vectors * block + reading * max(parts, 1)
+        units = self._heads * min(parts, blocks)
+        speed_up = units / -(-units // self.target.threads) if parts else 1
+        return self._heads * head / speed_up + bool(parts) * PARALLEL_WORK / 4
+
+    def remarks(self) -> Iterable[str]:
+        a = self._attention
+        yield f"{self._heads} heads, each of {a.queries.extent} queries and {a.keys.extent} keys"
+
+    def variant(self, params: Params) -> Variant:
+        if params["form"] == "plain":
+            return self._plain.variant(self._plain_point(params))
+        tile = self._tile(vectors := int(params["vectors"]))
+        blocking = {"lanes": self._lanes, "vectors": vectors, "tile": tile}
+        blocking |= {"tiles": int(params["keys"]) // tile, "parts": int(params["parts"])}
+        return self._before.then(
+            Variant("blocked_attention", 1, {**blocking, "pack": params["pack"]})
+        )
+
+    def schedule(self, builder: ScheduleBuilder, params: Params) -> None:
+        """The blocked form is a finished loop nest."""
+        if params["form"] == "plain":
+            self._plain.schedule(builder, self._plain_point(params))
+
+    @functools.cached_property
+    def _plain(self) -> StagewiseSpace:
+        return StagewiseSpace(self.task, self.target)
+
+    def _plain_point(self, params: Params) -> Params:
+        return {**next(iter(self._plain.first_guesses())), "parallel": bool(params["parts"])}
+
+    def _tile(self, vectors: int) -> int:
+        """The sums take the registers that the queries and one key leave."""
+        return min((self._cpu.registers - vectors - 1) // vectors, _LARGEST_TILE)
+
+    def _reading_cost(self, pack: bool, blocks: int) -> float:
+        """For each element of the keys and values. Where they lie, their rows may be far apart."""
+        if pack:
+            return _COPY_COST / self._lanes
+        is_plain = all(map(_is_load, (self._attention.key, self._attention.value)))
+        return blocks * (0.1 if is_plain else 1)
+
+
+def _is_load(formula: Expr) -> bool:
+    return isinstance(formula, tvm.ir.TensorLoad)
