@@ -23,6 +23,7 @@ from search_spaces.variants import Variant
 
 _BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024)
 _MOST_ACCUMULATOR_BYTES = 256 * 1024
+_NARROW_BLOCK = 8
 _LARGEST_BODY = 400
 # The rest of a kernel takes about as long to compile as this many multiply-adds.
 _CODE_AROUND_THE_BODY = 150
@@ -196,7 +197,10 @@ class ContractionSpace(SearchSpace):
                 if other != point and (cost := self.estimate(other)) < least:
                     point, least, settled = other, cost, set()
             settled.add(name)
-        return point
+        # A copy pays only in narrow blocks, and narrow blocks only with a copy.
+        direct = [name for name in ("left", "right") if point[name] == "direct"]
+        copied = [{**point, name: "block", "column_block": _NARROW_BLOCK} for name in direct]
+        return min([point, *self.legal_points(copied)], key=self.estimate)
 
     def _plain_tiling(self, axes: str) -> Tiling:
         window = str(self.parameters["window"][0])
@@ -266,7 +270,8 @@ def _operand_modes(problem: Problem, arrangement: Arrangement, operand: Operand)
         inline = is_padding(operand.producer) and not awkward
         return ["whole", *block, *(["inline"] if inline else [])]
     in_vectors = arrangement.columns.stride(operand.offset) != 0
-    return ["direct", *(block if in_vectors and operand.is_plain else [])]
+    pays = (in_vectors and operand.is_plain) or problem.steps_by_pages(operand)
+    return ["direct", *(block if pays else [])]
 
 
 def _tiling(params: Params) -> Tiling:

@@ -12,7 +12,7 @@ from search_spaces.analysis import Operand
 from search_spaces.cpu.arrangement import Arrangement, Dim, needs_repacking, slides
 from search_spaces.cpu.cost_constants import FITTED, CostConstants
 from search_spaces.cpu.guards import MOST_RANGES
-from search_spaces.cpu.problem import Problem, Side, Tiling, sides_of
+from search_spaces.cpu.problem import PAGE_BYTES, Problem, Side, Tiling, sides_of
 from search_spaces.linear import Linear
 from search_spaces.stages import Stage
 
@@ -20,7 +20,7 @@ from search_spaces.stages import Stage
 _PER_CYCLE = 2
 _LINE_BYTES = 64
 # Lines at one offset of a page share a set of the L1 cache, which holds about this many.
-_PAGE_BYTES, _WAYS = 4096, 8
+_WAYS = 8
 # Rows that are not evenly spaced each need a register for their address.
 _ADDRESS_REGISTERS = 10
 
@@ -80,7 +80,7 @@ class CostEstimator:
         self._rows_are_uneven = any(step is None for step, _ in row_steps)
         self._line_length = along_a_line.extent if along_a_line else 1
         self._rows_share_a_set = any(
-            step and step * ir.bytes_per_element(each.dtype) % _PAGE_BYTES == 0
+            step and step * ir.bytes_per_element(each.dtype) % PAGE_BYTES == 0
             for step, each in row_steps
             if not each.constant
         )
@@ -91,7 +91,7 @@ class CostEstimator:
             if not each.constant
         ]
         # The sets of the L1 cache over which the pixels under a window are spread.
-        self._window_sets = _PAGE_BYTES // math.gcd(_PAGE_BYTES, max(taps, default=0) or 1)
+        self._window_sets = PAGE_BYTES // math.gcd(PAGE_BYTES, max(taps, default=0) or 1)
         epilogue = problem.contraction.epilogue
         self._epilogue_loads = len(ir.loads_in(epilogue.stage.value)) if epilogue else 0
         self._result_bytes = ir.bytes_per_element(ir.dtype_of(_result_stage(problem).buffer))
@@ -258,10 +258,15 @@ class CostEstimator:
             stays = (tiling.order == "rows") == access.by_row
             other_tiles = other.block_elements / other.tile
             streamed = tiles * steps * step_bytes * density
-            if access.strided and not (mode == "block" and access.operand.is_plain):
+            # A block of whole pages is no better than what it was copied from.
+            is_wide = access.by_column and own.block_elements * access.element_bytes >= PAGE_BYTES
+            if access.strided and (is_wide or not (mode == "block" and access.operand.is_plain)):
                 # Each step of the K axis is in another cache line, unless the window is inside.
                 new_lines = steps / self._steps_per_line(tiling)
                 cycles += tiles * new_lines * fit.strided_step * (2 if access.by_column else 1)
+                cycles += (
+                    tiles * steps * fit.page_step * self._problem.steps_by_pages(access.operand)
+                )
             if access.operand.constant and own.tiles > 1 and not own.has_panels:
                 cycles += tiles * steps * fit.unpacked_step
             reused = panel if stays else block / tiling.depth_blocks
@@ -298,7 +303,8 @@ class CostEstimator:
             if access.operand.constant or mode in ("direct", "inline"):
                 continue
             per_byte = fit.copied_byte
-            if access.repacked:
+            is_turned = self._problem.steps_by_pages(access.operand) and not access.by_column
+            if access.repacked or (is_turned and mode == "block"):
                 per_byte = fit.repacked_element / access.element_bytes
             times = 1.0
             if mode == "block":

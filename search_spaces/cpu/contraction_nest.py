@@ -102,7 +102,10 @@ class ContractionNest:
             producer = self._own_copy(position)
         columns = self.arrangement.columns
         merges = any(len(dim.axes) > 1 for dim in self._dims_of(operand))
-        if needs_repacking(operand, columns, self.problem.group) or (merges and mode == "block"):
+        is_turned = self.problem.steps_by_pages(operand) and columns.stride(operand.offset) == 0
+        if needs_repacking(operand, columns, self.problem.group) or (
+            mode == "block" and (merges or is_turned)
+        ):
             layout = _index_map(operand.dims, lambda at: self._copy_layout(operand, at))
             builder.transform_layout(self.anchor, ("read", position), layout)
             builder.transform_block_layout(producer, layout)

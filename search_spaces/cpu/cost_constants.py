@@ -71,6 +71,8 @@ class CostConstants:
     l3_byte: float = 0.02
     #: A step that moves on to another cache line of an operand adds this much.
     strided_step: float = 0.3
+    #: It adds this much more if that line is a whole number of pages further on.
+    page_step: float = 3
     #: A step adds this much if its constants are not packed, as uneven tiles of a group are not.
     unpacked_step: float = 2
     #: Reading an image in strips of channels costs as much as this many passes over it in order.

@@ -16,6 +16,7 @@ import tvm_ffi
 
 from search_spaces import ir
 from search_spaces.cpu.hardware import cpu_of
+from search_spaces.cpu.prefetch import AHEAD
 from search_spaces.cpu.stage_nest import PARALLEL_WORK, Vectors, schedule_stage
 from search_spaces.errors import NotApplicable
 from search_spaces.inlining import StageFlow, inline_stages, is_padding
@@ -63,6 +64,8 @@ class FusedSpace(SearchSpace):
         self._work = max(stage.work for stage in stages)
         self._rows = math.prod(axis.extent for axis in shared)
         divides = any(safe_divisors(stage, normal.stages) for stage in normal.stages)
+        streams = self._along and 8 * self._work > self._cpu.l2_bytes / 2
+        streams = streams and any(map(_waits_for_exp, stages))
         may_pay = target.threads > 1 and self._work >= PARALLEL_WORK // 4
         self.parameters = {
             "block": [*(self._block_sizes() if shared else ()), 0],
@@ -70,6 +73,7 @@ class FusedSpace(SearchSpace):
             "partials": (1, 2, 4, 8) if self._along else (1,),
             "reciprocals": (False, True) if divides else (False,),
             "recompute": (False, True) if self._stencils else (False,),
+            "prefetch": (False, True) if streams else (False,),
             "parallel": (False, True) if may_pay else (False,),
             "inline_padding": (False, True) if any(map(is_padding, normal.stages)) else (False,),
         }
@@ -111,6 +115,9 @@ class FusedSpace(SearchSpace):
             vectors = Vectors(self._cpu.vector_bytes, int(count))
             parallel = bool(params["parallel"]) and alone
             schedule_stage(builder, builder.block_of(stage), vectors, parallel=parallel)
+        if params["prefetch"] and (slow := next(filter(_waits_for_exp, placed), None)):
+            ahead = max(int(params["block"]), self._work // self._rows)
+            builder.annotate(builder.get_loops(builder.block_of(slow))[-2], AHEAD, ahead)
 
     def _block_sizes(self) -> list[int]:
         """A block has at least one row, however long that is."""
@@ -160,6 +167,12 @@ class FusedSpace(SearchSpace):
             # TVM refuses this once a reduction below is decomposed.
             builder.unchecked.parallel(blocks)
         return placed
+
+
+def _waits_for_exp(stage: Stage) -> bool:
+    """Whether it computes for so long that memory can bring the next block meanwhile."""
+    calls = ir.collect(stage.value, tvm.ir.Call)
+    return not stage.reducer and any(ir.call_name(call) == "exp" for call in calls)
 
 
 def _feeds_a_stencil(stage: Stage, flow: StageFlow) -> bool:

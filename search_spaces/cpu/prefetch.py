@@ -22,6 +22,8 @@ from search_spaces.ir import Buffer, Expr, PrimFunc
 from search_spaces.linear import Linear
 
 PREFETCH = "tuner.prefetch"
+#: Marks a slow loop over an input with how many elements ahead to fetch that and the result.
+AHEAD = "tuner.prefetch_ahead"
 _LINE_BYTES = 64
 _READ, _INTO_L2, _DATA = 0, 2, 1
 
@@ -30,6 +32,8 @@ def insert_prefetches(func: PrimFunc) -> PrimFunc:
     """Adds prefetches to marked loops. It runs after flattening and before loop partitioning."""
 
     def visit(panels: Any) -> Any:
+        if AHEAD in panels.annotations:
+            return _with_next_block(panels, func)
         tiles = panels.body
         if not isinstance(tiles, tirx.For) or PREFETCH not in tiles.annotations:
             return panels
@@ -45,6 +49,28 @@ def is_prefetch(value: Expr) -> bool:
 @functools.cache
 def _intrinsic_id() -> int:
     return int(codegen.llvm_lookup_intrinsic_id("llvm.prefetch"))
+
+
+def _with_next_block(loop: Any, func: PrimFunc) -> Any:
+    """Fetches the same place in a later block of each parameter that is as large as the input."""
+    used = [load.source for load in ir.loads_in(func.body)]
+    used += [store.buffer for store in ir.collect(func.body, tirx.BufferStore)]
+    own = {each.buffer for each in ir.collect(func.body, tirx.AllocBuffer)}
+    sizes = {buffer: ir.shape_of(buffer)[0] for buffer in used if buffer not in own}
+    if not (loads := [load for load in ir.loads_in(loop) if load.source in sizes]):
+        return loop
+    load = max(loads, key=lambda each: sizes[each.source])
+    inner = {each.loop_var: each.min for each in ir.collect(loop.body, tirx.For)}
+    start, size = ir.substitute(load.indices[0], inner), sizes[load.source]
+    line = _LINE_BYTES // ir.bytes_per_element(ir.dtype_of(load))
+    ahead = int(loop.annotations[AHEAD])
+    fetches = [
+        _prefetch(buffer, tirx.min(start + (ahead + offset), size - 1))
+        for buffer in sizes
+        if sizes[buffer] == size
+        for offset in range(0, min(Linear.of(start).coefficient(loop.loop_var), 4 * line), line)
+    ]
+    return ir.replace_loop(loop, body=ir.sequence([*fetches, loop.body]))
 
 
 def _with_prefetches(panel: Expr, tiles: Any) -> Any:

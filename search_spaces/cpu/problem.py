@@ -23,6 +23,8 @@ _HALVES = ("float16", "bfloat16")
 # An operand of halves whose elements are each used this often is converted once, beforehand.
 _USES_FOR_A_COPY = 8
 
+PAGE_BYTES = 4096
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -95,6 +97,15 @@ class Problem:
             (axis for axis in self._reductions if axis is not self.k_axis),
             key=lambda axis: [-abs(offset.stride(axis.var) or 0) for offset in varying],
         )
+
+    def steps_by_pages(self, operand: Operand) -> bool:
+        """Whether each step of the K axis moves a plain operand on by whole pages.
+
+        All that a tile reads of it then competes for one set of the L1 cache.
+        """
+        step = operand.offset.stride(self.k_axis.var) if self.k_axis else 0
+        is_far = bool(step) and (step or 0) * ir.bytes_per_element(operand.dtype) % PAGE_BYTES == 0
+        return is_far and operand.is_plain and not operand.constant
 
     @cached_property
     def steps(self) -> int:

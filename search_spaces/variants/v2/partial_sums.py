@@ -50,6 +50,7 @@ def rewrite(
         if stage.name in along:
             stages += _in_lanes(stage, stage.axes[along[stage.name]], lanes, vectors, chunks)
         else:
+            stage = _with_signs_shown(stage, task.stages)
             stages += _with_reciprocals(stage, task.stages) if reciprocals else [stage]
     return write_stages(task.func, stages)
 
@@ -75,9 +76,7 @@ def safe_divisors(stage: Stage, stages: Sequence[Stage]) -> list[Expr]:
         kind, term = reducer(formula(divisor))
         if kind != "sum" or term is None or ir.call_name(term) != "exp":
             return False
-        power = formula(term.args[0])
-        power = power.a if isinstance(power, tirx.Mul) and is_number(power.b, 1) else power
-        return isinstance(power, tirx.Sub) and reducer(formula(power.b))[0] == "max"
+        return _is_below_maximum(formula(term.args[0]), stages)
 
     return [
         node.b
@@ -87,6 +86,38 @@ def safe_divisors(stage: Stage, stages: Sequence[Stage]) -> list[Expr]:
         and is_safe(node.b)
         and producers[node.b.source].size * 8 <= stage.work
     ]
+
+
+def _is_below_maximum(value: Expr, stages: Sequence[Stage]) -> bool:
+    """Whether it is an element less the maximum of the element's own row."""
+    value = value.a if isinstance(value, tirx.Mul) and is_number(value.b, 1) else value
+    sides = (value.a, value.b) if isinstance(value, tirx.Sub) else ()
+    if not sides or not all(isinstance(side, tvm.ir.TensorLoad) for side in sides):
+        return False
+    x, top = sides
+    made = next((each for each in stages if each.buffer.same_as(top.source)), None)
+    if not made or made.reducer != "max" or not isinstance(made.value, tvm.ir.TensorLoad):
+        return False
+    whole = {(axis.var, axis.extent) for axis in made.reducing_axes}
+    row = dict(zip((axis.var for axis in made.spatial_axes), top.indices, strict=True))
+    indices = list(made.value.indices)
+    return made.value.source.same_as(x.source) and all(
+        extent == 1
+        or ((index, extent) in whole and sum(map(index.same_as, indices)) == 1)
+        or (index in row and tvm_ffi.structural_equal(row[index], ours))
+        for index, ours, extent in zip(indices, x.indices, ir.shape_of(x.source), strict=True)
+    )
+
+
+def _with_signs_shown(stage: Stage, stages: Sequence[Stage]) -> Stage:
+    """Spells the exponent of a softmax `abs(x - top) * -1`, for which lowering has a short exp."""
+
+    def shown(call: Expr) -> Expr:
+        if ir.call_name(call) != "exp" or not _is_below_maximum(call.args[0], stages):
+            return call
+        return tirx.exp(tirx.abs(call.args[0]) * like(-1, call))
+
+    return replace(stage, value=tvm_ffi.structural_map(stage.value, (tvm.ir.Call, shown)))
 
 
 def _with_reciprocals(stage: Stage, stages: Sequence[Stage]) -> list[Stage]:
@@ -108,6 +139,18 @@ def _with_reciprocals(stage: Stage, stages: Sequence[Stage]) -> list[Stage]:
     return [*inverses.values(), replace(stage, value=value)]
 
 
+def _picks_a_position(stage: Stage, axis: Axis) -> bool:
+    """Whether it is the second half of an argmax, whose lanes need only 32 bits."""
+    value = stage.value
+    return (
+        stage.reducer in ("min", "max")
+        and isinstance(value, tirx.Select)
+        and value.true_value.same_as(axis.var)
+        and isinstance(value.false_value, tirx.IntImm)
+        and max(abs(int(value.false_value)), axis.extent) < 2**31
+    )
+
+
 def _in_lanes(stage: Stage, axis: Axis, lanes: int, vectors: int, chunks: int) -> list[Stage]:
     dtype, reducer = ir.dtype_of(axis.var), stage.reducer or "sum"
     width = lanes * min(vectors, axis.extent // lanes) or axis.extent
@@ -122,7 +165,11 @@ def _in_lanes(stage: Stage, axis: Axis, lanes: int, vectors: int, chunks: int) -
     own[longest] = axis_like(own[longest], -(-own[longest].extent // chunks))
     at[longest.var] = own[longest].var + (chunk.var * own[longest].extent if chunks > 1 else 0)
     at[axis.var] = at[axis.var] * width + lane.var
-    value, identity = ir.substitute(stage.value, at), identity_for(reducer, stage.value)
+    value = ir.substitute(stage.value, at)
+    if chunks == 1 and _picks_a_position(stage, axis):
+        place = own[axis].var.astype("int32") * width + lane.var.astype("int32")
+        value = tirx.Select(value.condition, place, like(int(value.false_value), place))
+    identity = identity_for(reducer, value)
     for each, end in ends.items():
         if (
             own[each].extent * (chunks if each is longest else 1) * (width if each is axis else 1)
@@ -154,6 +201,7 @@ def _in_lanes(stage: Stage, axis: Axis, lanes: int, vectors: int, chunks: int) -
         stages.append(new_stage(f"{stage.name}_vector", [*rows, lane], in_pairs(terms)))
     row = [each.var for each in stage.spatial_axes]
     total = in_pairs([element(stages[-1], [*row, like(i, axis.var)]) for i in range(size)])
-    if not is_number(stage.init, identity.value):
+    total = total.astype(ir.dtype_of(stage.buffer))
+    if not is_number(stage.init, identity_for(reducer, total).value):
         total = REDUCER_NODES[reducer](stage.init, total)
     return [*stages, following(stage, total)]

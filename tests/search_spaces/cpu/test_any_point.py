@@ -138,6 +138,7 @@ def spec(op, **sizes):
         (winograd_conv, ["winograd"]),
         (transposed_matmul, ["contraction", "stagewise"]),
         (plain_operator, ["stagewise"]),
+        (plain_operator, ["fused", "stagewise"]),
         (plain_operator, ["metaschedule"]),
     ],
     ids=lambda value: getattr(value, "__name__", None) or value[0],

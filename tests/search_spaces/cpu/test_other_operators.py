@@ -8,6 +8,7 @@ from tvm.s_tir.meta_schedule.testing import te_workload
 from tvm.script import tirx as T
 
 from search_spaces import ir
+from search_spaces.cpu.contraction import ContractionSpace
 from search_spaces.cpu.hardware import host_cpu
 from search_spaces.cpu.target import CpuTarget
 from search_spaces.cpu.winograd_space import WinogradSpace
@@ -25,6 +26,12 @@ def of_te(operator, *shapes):
 def blurred(x):
     rows = te.compute((70, 60), lambda i, j: x[i, j] + x[i, j + 1] * 2 + x[i, j + 2])
     return te.compute((68, 60), lambda i, j: rows[i, j] + rows[i + 1, j] * 2 + rows[i + 2, j])
+
+
+def less_another_maximum(x, other):
+    """It looks like a softmax, but its exponents may be positive."""
+    top = topi.max(other - 3.0, 1, keepdims=True)
+    return te.compute(x.shape, lambda i, j: te.exp(x[i, j] - top[i, 0]))
 
 
 @T.prim_func(s_tir=True)
@@ -58,6 +65,8 @@ def moving_average(x: T.Buffer((7, 50)), y: T.Buffer((7, 50))):
 OPERATORS = {
     "softmax": ("fused", lambda: of_te(topi.nn.softmax, (3, 21, 77))),
     "softmax of columns": ("fused", lambda: of_te(lambda x: topi.nn.softmax(x, 0), (21, 300))),
+    "large softmax": ("fused", lambda: of_te(topi.nn.softmax, (150, 2000))),
+    "exp less another's maximum": ("fused", lambda: of_te(less_another_maximum, (9, 40), (9, 40))),
     "log softmax": ("fused", lambda: of_te(topi.nn.log_softmax, (40, 130))),
     "group norm": (
         "fused",
@@ -136,4 +145,13 @@ def test_winograd_takes_other_windows(tensors, check_point, monkeypatch):
     space = WinogradSpace(Task.of(te.create_prim_func(tensors()), [1]), CpuTarget(host_cpu(), 2))
     point = next(space.first_guesses())
     assert (space.variant(point).name, space.variant(point).version) == ("winograd", 2)
+    check_point(space, point)
+
+
+def test_a_transposed_operand_whose_rows_are_pages_is_copied_in_blocks(check_point):
+    a, b, k = te.placeholder((48, 1024)), te.placeholder((48, 64)), te.reduce_axis((0, 48))
+    c = te.compute((1024, 64), lambda i, j: te.sum(a[k, i] * b[k, j], k))
+    space = ContractionSpace(Task.of(te.create_prim_func([a, b, c]), [1]), CpuTarget(host_cpu(), 1))
+    point = next(each for each in space.first_guesses() if each["axes"] == "0x1")
+    assert point["left"] == "block"
     check_point(space, point)
