@@ -35,7 +35,7 @@ def sampler_factory(search: str | BaseSampler) -> SamplerFactory:
     return SAMPLERS[name]
 
 
-class _SamplerPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _SamplerPickler(cloudpickle.Pickler):
     """A pickler that gives the copy new locks, since genetic samplers hold some."""
 
     def reducer_override(self, value: Any) -> Any:
