@@ -16,7 +16,7 @@ from search_spaces.candidate import Candidate
 from search_spaces.target import Target
 from search_spaces.task import Task
 from tuner.checking.reference import count_operations
-from tuner.errors import InputError
+from tuner.errors import InputError, ScheduleError
 from tuner.measure.builder import BuildResult, CandidateBuilder, Pool, local_pool
 from tuner.measure.device import Device, Executable, MeasureJob, Timings
 from tuner.measure.device_pool import DevicePool
@@ -193,7 +193,13 @@ class Measurer:
         with self._work(None) as (builders, runners, stop):
             builds = list(builders.map(lambda each: self._build(job, each, stop), candidates))
             executables = [each.result for each in builds if isinstance(each.result, Executable)]
-            found = iter(self._compare(job, executables, seconds, runners, stop))
+            results = self._compare(job, executables, seconds, runners, stop)
+            if seconds and _missing_reference(results):  # without time, no hard inputs are tried
+                results = self._compare(job, executables, 0, runners, stop)
+        if text := _missing_reference(results):
+            require_sound_machine(text)
+            raise ScheduleError(f"{text}; no trial is blamed, so run the same command again")
+        found = iter(results)
         outcomes = []
         for index, (candidate, built) in enumerate(zip(candidates, builds, strict=True)):
             result = built.result if isinstance(built.result, Fault) else next(found)
@@ -273,6 +279,11 @@ def _run(
     except Fault as fault:
         # Without its traceback, which would keep the build in memory.
         return Fault(fault.status, fault.text, fault.rejected)
+
+
+def _missing_reference(results: Sequence[Timings | Fault]) -> str | None:
+    """Why the reference could not be computed, which is the one rejection that a device makes."""
+    return next((each.text for each in results if isinstance(each, Fault) and each.rejected), None)
 
 
 def _scaled_to_whole(executable: Executable, result: Timings | Fault) -> Timings | Fault:

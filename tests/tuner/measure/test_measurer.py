@@ -13,7 +13,7 @@ from search_spaces import ir
 from search_spaces.candidate import Candidate
 from search_spaces.task import Task
 from search_spaces.variants import DIRECT
-from tuner.errors import InputError
+from tuner.errors import InputError, ScheduleError
 from tuner.measure import runner
 from tuner.measure.builder import LocalPool
 from tuner.measure.devices import device_name
@@ -201,10 +201,13 @@ def test_a_damaged_trace_is_a_build_error(measurer, task):
 def test_a_task_that_calls_a_missing_function_names_it(measurer):
     a = te.placeholder((4,))
     b = te.compute((4,), lambda i: tirx.call_extern("float32", "no_such_f", a[i]))
-    (outcome,) = measure(measurer, Task.of(te.create_prim_func([a, b])), [Point(BASELINE, {})])
+    task = Task.of(te.create_prim_func([a, b]))
+    (outcome,) = measure(measurer, task, [Point(BASELINE, {})])
     assert outcome.status != "ok"
     assert "no_such_f" in outcome.error
     assert outcome.rejected, "the reference failed, so no trial is to be stored"
+    with pytest.raises(ScheduleError, match="no trial is blamed"):
+        measurer.compare(task, [outcome.candidate], seconds=1)
 
 
 def test_kernels_are_timed_on_as_many_threads_as_an_export_starts(task, tiled):
