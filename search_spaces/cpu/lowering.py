@@ -5,7 +5,7 @@ those for GPUs and the repeated simplifications makes a build faster.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tvm
@@ -72,15 +72,20 @@ def lower(module: Any, architecture: str) -> Any:
 def compile_module(module: Any, cpu: Cpu) -> tuple[Any, Scratch]:
     """The built module, and the scratch memory that suffices for any of its functions."""
     PIPELINE_MAP.setdefault(_PIPELINE, _pipeline)
-    searches = any(map(_leaves_vectors_to_llvm, module.functions.values()))
-    options = [_LITTLE_UNROLLING, *([] if searches else [_NO_SEARCH_FOR_VECTORS])]
-    target = tvm.target.Target({**cpu.tvm_options, "cl-opt": options})
-    planned = _plan_storage(lower(module, cpu.architecture))
+    target = tvm.target.Target(target_options(module.functions.values(), cpu))
+    planned = plan_storage(lower(module, cpu.architecture))
     scratch = Scratch.most(map(scratch_of, planned.functions.values()))
     return tirx.build(planned, target, pipeline=_PIPELINE), scratch
 
 
-def _plan_storage(module: Any) -> Any:
+def target_options(functions: Iterable[PrimFunc], cpu: Cpu) -> dict[str, Any]:
+    """TVM's target for these scheduled functions, with our options for LLVM."""
+    searches = any(map(_leaves_vectors_to_llvm, functions))
+    options = [_LITTLE_UNROLLING, *([] if searches else [_NO_SEARCH_FOR_VECTORS])]
+    return {**cpu.tvm_options, "cl-opt": options}
+
+
+def plan_storage(module: Any) -> Any:
     passes = [
         tirx.transform.StorageRewrite(),
         _each_function(keep_on_stack),

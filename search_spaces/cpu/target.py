@@ -15,7 +15,6 @@ from search_spaces.cpu.hardware import Cpu
 from search_spaces.cpu.narrow import NarrowSpace
 from search_spaces.cpu.recurrence import RecurrenceSpace
 from search_spaces.cpu.scratch import Scratch
-from search_spaces.cpu.stack import split_into_vectors
 from search_spaces.cpu.stagewise import StagewiseSpace
 from search_spaces.cpu.winograd_space import WinogradSpace
 from search_spaces.generated import GeneratedSpace
@@ -65,7 +64,7 @@ class CpuTarget:
     def lower(self, func: PrimFunc) -> PrimFunc:
         """What `build` compiles, in a form that TVM's `tirx` pipeline takes as it is."""
         module = lowering.lower(tvm.IRModule({"main": func}), self.cpu.architecture)
-        return split_into_vectors(module["main"])
+        return lowering.plan_storage(module)["main"]
 
     def build(self, functions: Mapping[str, PrimFunc]) -> Any:
         return self.build_with_scratch(functions)[0]

@@ -1,4 +1,4 @@
-"""The format `python`: each task and its schedule function, for plain TVM."""
+"""The format `python`: each task, its schedule function and its lowered code, for plain TVM."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from search_spaces.candidate import Candidate
 from search_spaces.program import split_program
 from tuner.exporting.job import Job
 from tuner.exporting.program_check import check_programs
+from tuner.exporting.python_builds import check_builds, python_build
 from tuner.exporting.templating import render
 from tuner.schedules.printing.names import AuthorNames, comment
 from tuner.schedules.printing.readable_trace import ReadableTrace
@@ -40,17 +41,21 @@ def write(job: Job, path: Path) -> None:
         name: module_script(f"Intrinsic{number}", _intrinsic_functions(name))
         for number, name in enumerate(names)
     }
-    text = render("schedule.py", heading=job.heading, sections=sections, intrinsics=intrinsics)
+    builds = [python_build(job, i, program) for i, program in enumerate(job.programs())]
+    text = render(
+        "schedule.py", heading=job.heading, sections=sections, intrinsics=intrinsics, builds=builds
+    )
     path.write_text(text, encoding="utf-8")
 
 
 def check(job: Job, path: Path) -> None:
-    programs = []
-    for distinct, (module, apply) in zip(job.workload.tasks, import_file(path).TASKS, strict=True):
+    file, programs = import_file(path), []
+    for distinct, (module, apply) in zip(job.workload.tasks, file.TASKS, strict=True):
         schedule = s_tir.Schedule(module)
         apply(schedule)
         programs.append(split_program(distinct.task, schedule.mod["main"]))
     check_programs(job, programs, pipeline="default")
+    check_builds(job, file)
 
 
 def _section(job: Job, number: int, candidate: Candidate) -> _Section:
@@ -63,7 +68,7 @@ def _section(job: Job, number: int, candidate: Candidate) -> _Section:
     if prepare := candidate.program(task, job.target).prepare:
         blocks = [authors.of(b.name_hint) for b in ir.collect(prepare.body, s_tir.SBlock)[:-1]]
         notes.append(f"One-time preparation, which reads only constants: {', '.join(blocks)}.")
-        notes.append("Tuning did not time it. As written here, it runs on every call.")
+        notes.append("Tuning did not time it. Only `build` keeps it from running on every call.")
     alone = len(job.workload.tasks) == 1
     module = "Module" if alone else f"Task{number}"
     function = (job.name or DEFAULT_FUNCTION) + ("" if alone else f"_{number}")

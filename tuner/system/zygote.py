@@ -149,6 +149,7 @@ def _work(channel: Connection, log: int, scratch: Path) -> NoReturn:
             raises: tuple[type[Exception], ...] = ()
             try:
                 function, arguments, raises = pickle.loads(message)
+                del message  # which may hold a model's weights a second time
                 reply = pickle.dumps((True, function(*arguments)))
             except raises as error:
                 reply = pickle.dumps((False, error))

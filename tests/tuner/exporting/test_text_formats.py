@@ -27,6 +27,8 @@ a, b, bias, out = (np.random.rand(*s).astype("f") for s in [(6, 10), (10, 24), (
 tensors = [tvm.runtime.tensor(x) for x in (a, b, bias, out)]
 tvm.tirx.build(sch.mod, "llvm")(*tensors)
 np.testing.assert_allclose(tensors[3].numpy(), a @ b + bias, rtol=1e-5)
+exported["build"](b=2 * b, bias=bias)(tensors[0], tensors[3])
+np.testing.assert_allclose(tensors[3].numpy(), 2 * a @ b + bias, rtol=1e-5)
 """
 
 
@@ -167,3 +169,17 @@ def test_tvmscript_of_our_own_schedules_builds_in_plain_tvm(spec, make_job, tmp_
     tvmscript.write(job, tmp_path / "out.py")
     tvmscript.check(job, tmp_path / "out.py")
     assert 'tvm.tirx.build(Lowered, target, pipeline="tirx")' in (tmp_path / "out.py").read_text()
+
+
+@pytest.mark.parametrize("spec", ["matmul:m=7,n=19,k=24,dtype=int8", CONV])
+def test_python_builds_the_vector_code_that_was_tuned(spec, make_job, tmp_path):
+    job = replace(make_job(spec, lambda sch: None), trials=(None,))
+    python_schedule.write(job, tmp_path / "out.py")
+    python_schedule.check(job, tmp_path / "out.py")
+    (program,) = job.programs()
+    tuned = job.target.build({"kernel": program.kernel, "prepare": program.prepare})
+    ours, theirs = (
+        m.inspect_source("ll") for m in (tuned, import_file(tmp_path / "out.py")._compile())
+    )
+    for word in ("call <", "mul <", "@__TVMBackendAllocWorkspace"):
+        assert ours.count(word) == theirs.count(word)
