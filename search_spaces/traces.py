@@ -7,6 +7,7 @@ expression is `["index", position]`, `["const", dtype, value]`, `["cast", dtype,
 """
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -99,7 +100,10 @@ def _drop_casts(index_map: dict[str, Any]) -> None:
 def _native(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    indices = [tirx.Var(name, dtype) for name, dtype in value["indices"]]
+    # TVM would take an index that is called like a block or a loop of the trace for that one.
+    indices = [
+        tirx.Var(re.sub(r"^[blv]\d+$", r"\g<0>_", n), dtype) for n, dtype in value["indices"]
+    ]
     results = [_read_expression(result, indices) for result in value["results"]]
     return tvm.ir.save_json(tirx.IndexMap(indices, results, None))
 

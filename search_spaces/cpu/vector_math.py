@@ -1,9 +1,10 @@
-"""exp, sigmoid, tanh and erf on float32 vectors, where LLVM would call libm once for each lane.
+"""exp, log, sigmoid, tanh and erf on float32 vectors, where LLVM would call libm for each lane.
 
 Each is within 4 epsilons of the true value. The coefficients are minimax fits of the relative
 error, found by Lawson's iteration.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,9 @@ _ERF = (
 )
 # The first part has so few bits that its product with any exponent is exact.
 _LOG2_HIGH, _LOG2_LOW = 0.693145751953125, 1.4286068203094173e-06
+# The series of 2 atanh(s) / s, in s^2
+_ATANH = (2.0, 2 / 3, 2 / 5, 2 / 7, 2 / 9)
+_BITS_OF_HALF_ROOT = 0x3F3504F3  # sqrt(1 / 2)
 _LOG2_E = 1.4426950408889634
 
 
@@ -37,7 +41,7 @@ def expand_math(func: PrimFunc) -> PrimFunc:
 
     def expand(call: Expr) -> Expr:
         formula = _FORMULAS.get(ir.call_name(call) or "")
-        return _let(call.args[0], formula) if formula and ir.dtype_of(call) == "float32" else call
+        return let(call.args[0], formula) if formula and ir.dtype_of(call) == "float32" else call
 
     def within(loop: Any) -> Any:
         if loop.kind != tirx.ForKind.VECTORIZED:
@@ -76,31 +80,64 @@ def _exp(x: Expr) -> Expr:
 
     def reduced(x: Expr, n: Expr) -> Expr:
         rest = n * _like(-_LOG2_LOW, x) + (n * _like(-_LOG2_HIGH, x) + x)
-        return scaled(_let(rest, lambda r: _polynomial(_EXP, r)), n.astype("int32"))
+        return scaled(let(rest, lambda r: _polynomial(_EXP, r)), n.astype("int32"))
 
     def in_range(x: Expr) -> Expr:
         # The inner select makes n a number when x is not, and the NaN then comes through r.
         number = tirx.Select(x > _like(-105.0, x), x, _like(0.0, x))
-        return _let(tirx.floor(number * _like(_LOG2_E, x) + _like(0.5, x)), lambda n: reduced(x, n))
+        return let(tirx.floor(number * _like(_LOG2_E, x) + _like(0.5, x)), lambda n: reduced(x, n))
 
-    return _let(_clamp(x, -104.0, 89.0), in_range)
+    return let(_clamp(x, -104.0, 89.0), in_range)
+
+
+def _log(x: Expr) -> Expr:
+    """n log(2) + 2 atanh((m - 1) / (m + 1)), where x is 2^n m and m is within sqrt(2) of 1."""
+    one, is_subnormal = _like(1.0, x), x < _like(2.0**-126, x)
+
+    def of_exponent(bits: Expr, n: Expr) -> Expr:
+        mantissa = tirx.reinterpret("float32", bits - (n << _like(23, n)))
+        whole = n.astype("float32") - tirx.Select(is_subnormal, _like(24.0, x), _like(0.0, x))
+        ratio = let(mantissa, lambda m: (m - one) / (m + one))
+        rest = let(ratio, lambda s: s * let(s * s, lambda z: _polynomial(_ATANH, z)))
+        return let(whole, lambda e: e * _like(_LOG2_HIGH, x) + (e * _like(_LOG2_LOW, x) + rest))
+
+    def of_bits(bits: Expr) -> Expr:
+        exponent = (bits - _like(_BITS_OF_HALF_ROOT, bits)) >> _like(23, bits)
+        return let(exponent, lambda n: of_exponent(bits, n))
+
+    normal = tirx.Select(is_subnormal, x * _like(2.0**24, x), x)
+    finite = let(tirx.reinterpret("int32", normal), of_bits)
+    otherwise = tirx.Select(tirx.EQ(x, _like(0.0, x)), _like(-math.inf, x), _like(math.nan, x))
+    positive = tirx.Select(x < _like(math.inf, x), finite, x)
+    return tirx.Select(_like(0.0, x) < x, positive, otherwise)
+
+
+def _log1p(x: Expr) -> Expr:
+    """The second term gives back what the rounding of 1 + x took."""
+
+    def corrected(u: Expr) -> Expr:
+        is_small = tirx.abs(x) < _like(1.0, x)
+        lost = tirx.Select(is_small, (x - (u - _like(1.0, x))) / u, _like(0.0, x))
+        return _log(u) + lost
+
+    return let(x + _like(1.0, x), corrected)
 
 
 def _sigmoid(x: Expr) -> Expr:
     """exp never overflows here, so that the smallest results keep their digits."""
     one = _like(1.0, x)
-    small = _let(tirx.abs(x) * _like(-1.0, x), _exp)
-    return _let(small, lambda e: tirx.Select(x < _like(0.0, x), e, one) / (one + e))
+    small = let(tirx.abs(x) * _like(-1.0, x), _exp)
+    return let(small, lambda e: tirx.Select(x < _like(0.0, x), e, one) / (one + e))
 
 
 def _odd_rational(
     limit: float, numerator: Sequence[float], denominator: Sequence[float]
 ) -> Callable[[Expr], Expr]:
     def quotient(x: Expr) -> Expr:
-        value = _let(x * x, lambda z: x * _polynomial(numerator, z) / _polynomial(denominator, z))
-        return _let(value, lambda y: _clamp(y, -1.0, 1.0))
+        value = let(x * x, lambda z: x * _polynomial(numerator, z) / _polynomial(denominator, z))
+        return let(value, lambda y: _clamp(y, -1.0, 1.0))
 
-    return lambda x: _let(_clamp(x, -limit, limit), quotient)
+    return lambda x: let(_clamp(x, -limit, limit), quotient)
 
 
 def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
@@ -113,10 +150,11 @@ def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
 def _clamp(x: Expr, least: float, most: float) -> Expr:
     """A NaN fails both tests, and stays."""
     low, high = _like(least, x), _like(most, x)
-    return _let(tirx.Select(x < low, low, x), lambda y: tirx.Select(y > high, high, y))
+    return let(tirx.Select(x < low, low, x), lambda y: tirx.Select(y > high, high, y))
 
 
-def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """`body` of a variable that holds the value, which is then computed once."""
     name = tirx.Var("x", value.ty)
     return tirx.Let(name, value, body(name))
 
@@ -127,6 +165,8 @@ def _like(number: float, value: Expr) -> Expr:
 
 _FORMULAS = {
     "exp": _exp,
+    "log": _log,
+    "log1p": _log1p,
     "sigmoid": _sigmoid,
     "tanh": _odd_rational(*_TANH),
     "erf": _odd_rational(*_ERF),

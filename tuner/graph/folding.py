@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from search_spaces import ir
+from search_spaces.cpu.float_semantics import with_float_semantics
 from search_spaces.ir import Buffer, PrimFunc
 from search_spaces.stages import REDUCER_NODES, Stage
 from tuner.graph.evaluator import FUNCTIONS, Evaluator, NotEvaluable, take
@@ -80,6 +81,6 @@ def fold_function(func: PrimFunc, arguments: Sequence[Array]) -> list[Array]:
     """The parameters after `arguments` are the results."""
     written = list(func.params)[len(arguments) :]
     results = [tvm.runtime.empty(ir.shape_of(param), ir.dtype_of(param)) for param in written]
-    module = tvm.tirx.build(func.with_attr("global_symbol", "main"), target="llvm")
+    module = tvm.tirx.build(with_float_semantics(func).with_attr("global_symbol", "main"), "llvm")
     module["main"](*map(tvm.runtime.tensor, arguments), *results)
     return [result.numpy() for result in results]

@@ -136,6 +136,8 @@ def _normalisation(stages: Sequence[Stage]) -> list[str]:
     reducers, calls = [stage.reducer for stage in stages if stage.reducer], _calls(stages)
     if reducers == ["max", "sum"] and "exp" in calls:
         return ["log_softmax" if "log" in calls else "softmax"]
+    if reducers == ["max", "sum", "sum"] and calls >= {"exp", "log1p"}:
+        return ["log_softmax"]
     if reducers == ["sum", "sum"] and calls & {"sqrt", "rsqrt"}:
         return ["layer_norm"]
     if reducers == ["sum"] and calls & {"sqrt", "rsqrt"} and len(stages[-1].sources) > 1:

@@ -26,6 +26,14 @@ QOPERATORS = frozenset(_LAYOUTS)
 
 
 def spelled_out(node: Any) -> Iterator[Any]:
+    """The parts are called after the node and its operator, so that a refusal names that."""
+    for part in _parts(node):
+        if part is not node:
+            part.name = f"{node.name or node.output[0]}/{node.op_type}"
+        yield part
+
+
+def _parts(node: Any) -> Iterator[Any]:
     """The bias of a product stays int32, and is in the unit of its sums."""
     if node.op_type not in _LAYOUTS:
         yield node

@@ -176,6 +176,19 @@ def _hard_sigmoid_in_steps(node: OnnxNode, *, alpha: float = 0.2, beta: float = 
     return node.narrow(node.map("clip", lambda x: _clipped(x, 1), line))
 
 
+@converter("GeGLU")
+def _geglu(node: OnnxNode, *, approximate: str = "none") -> Buffer:
+    """ONNX asks for the digits of the gate's negative tail, which `1 + erf` loses in float32."""
+
+    def formula(x: Expr, other: Expr) -> Expr:
+        if approximate == "tanh":
+            cubic = x * (x * x * like(0.044715, x) + like(1, x))
+            return x * tirx.sigmoid(cubic * like(math.sqrt(8 / math.pi), x)) * other
+        return gelu(x.astype("float64"), approximate=approximate).astype(ir.dtype_of(x)) * other
+
+    return node.map("geglu", formula, node.tensor(), node.tensor(1))
+
+
 @converter("PRelu")
 def _prelu(node: OnnxNode) -> Buffer:
     def formula(x: Expr, slope: Expr) -> Expr:

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
+from tuner.graph.errors import Unsupported
 from tuner.graph.formulas import index, literal, load
 from tuner.graph.operators.reductions import Pooling
 from tuner.graph.operators.selection import is_same_number
@@ -47,9 +48,13 @@ def _pool(
         result = builder.add(Pooling("max", windows), x)
     elif node.op_type == "LpPool":
         result = _root(node, builder.add(Pooling("sum", windows), _power(node, x, p)), p)
-    elif not count_include_pad or not any(w.before or w.after for w in given):
+    elif not count_include_pad or not any(w.before or w.after for w in windows):
         result = builder.add(Pooling("mean", windows), x)
     else:  # the padding counts, but not what hangs over it
+        pairs = zip(windows, given, strict=True)
+        if any(w.dilation > 1 and w != plain for w, plain in pairs):
+            # ONNX's tests count the taps that hang over, and its text does not.
+            raise Unsupported("with dilations, ceil_mode and count_include_pad together")
         padded = [w.before + extent + w.after for w, extent in zip(given, image, strict=True)]
         beyond = zip(windows, given, strict=True)
         overhangs = [replace(w, before=0, after=w.after - plain.after) for w, plain in beyond]

@@ -182,6 +182,8 @@ def _summed(builder: GraphBuilder, terms: Sequence[Term], kept: Sequence[str]) -
         for name, extent in zip(names, builder.shape(x), strict=True):
             (sizes[name],) = broadcast((sizes.get(name, 1),), (extent,))
     summed = [name for name in sizes if name not in kept]
+    if len(terms) == 1 and terms[0][1] == list(kept):
+        return terms[0][0]
 
     def product(*indices: Expr) -> Expr:
         at, factors = dict(zip([*kept, *summed], indices, strict=True)), []
