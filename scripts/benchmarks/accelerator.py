@@ -1,26 +1,23 @@
-"""What tuning reaches on the simulated Gemmini, and how far the simulator is from real hardware.
+"""What tuning reaches on simulated accelerators, and how far the simulator is from real hardware.
 
-Every cycle count of ours is simulated. The last table needs gemmini/rtl_cycles.csv, from DOSA's
-FireSim measurements, in the folder that TUNER_TEST_DATA names.
+Every cycle count of ours is simulated. The TFLite models and gemmini/rtl_cycles.csv are read from
+the folder that TUNER_TEST_DATA names.
 """
 
 import argparse
-import csv
 import functools
 import math
 import os
-import re
-import statistics
 import tempfile
 import time
-import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tuner
+from benchmarks import quantized_models, rtl
 from search_spaces import ir
-from search_spaces.accelerator.description import Description
-from search_spaces.accelerator.reading import presets
+from search_spaces.accelerator.reading import presets, read_description
 from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.accelerator.tiled import TiledContractionSpace
 from search_spaces.space import Params, realize
@@ -37,7 +34,13 @@ HEADLINES = {
     "conv 3x3, 64 to 64, 56x56, NHWC": f"{CONV},layout=nhwc",
     "the same in NCHW, with the host's repacking": CONV,
 }
-_GEMMINI = tomllib.loads(presets()[PRESET].read_text())
+_NPU = Path(__file__).parents[2] / "examples" / "npu.toml"
+MODELS = {
+    "ResNet-50": ("resnet50", "gemmini-rocc", "at most 22 M, host under 5%"),
+    "MobileNetV2": ("mobilenet_v2", "gemmini-rocc", "at most 10 M"),
+    "ResNet-8": ("resnet8_int8.tflite", _NPU, "host under 10%"),
+    "Keyword spotting": ("kws_int8.tflite", _NPU, "host under 10%"),
+}
 
 
 def resnet50_layers() -> dict[str, int]:
@@ -62,14 +65,9 @@ def resnet50_layers() -> dict[str, int]:
 
 
 @functools.cache
-def gemmini(scratchpad: int | None = None, accumulator: int | None = None) -> Toolchain:
-    """A simulator that only counts cycles, with other memory sizes if they are given."""
-    sizes = {"scratchpad": scratchpad, "accumulator": accumulator}
-    memory = {
-        name: table | {"size": sizes[name] or table["size"]}
-        for name, table in _GEMMINI["memory"].items()
-    }
-    description = Description.model_validate(_GEMMINI | {"memory": memory})
+def gemmini() -> Toolchain:
+    """A simulator that only counts cycles."""
+    description = read_description(presets()[PRESET])
     return Toolchain.with_simulator(find_compiler(None, None), description, computes=False)
 
 
@@ -124,89 +122,61 @@ def print_resnet(trials: int) -> None:
     row("All", sum(layers.values()), *totals)
 
 
-def mapped_point(space: TiledContractionSpace, row: Mapping[str, str]) -> Params | None:
-    """A published mapping's blocks and order, double-buffered where that fits."""
-    outer = re.findall(r"([A-Z])(\d+)", row["mapping.mapping"].split(" - ")[0].partition(" ")[2])
-    size = {name: int(row[f"prob.{name}"]) for name in "CKPQRS"}
-    block = {name: size[name] // int(dict(outer).get(name, 1)) for name in size}
-    point = dict(space.largest_tile())
-    lines = [name for name in point if name.startswith("block_axis")]
-    windows = [name for name in point if name.startswith("block_window")]
-    tile = space.instruction.shape[0]
-    # The array takes a run of P. Where pixels are merged, a block has Q such runs.
-    calls = -(-block["P"] // tile)
-    point |= {"rows": -(-block["P"] // calls), "block_rows": calls * (1 if lines else block["Q"])}
-    point |= dict.fromkeys(lines, block["Q"])
-    point |= dict(zip(windows, (block["S"], block["R"]), strict=False))
-    point |= {"block_columns": -(-block["K"] // tile), "block_depth": -(-block["C"] // tile)}
-    first = next((name for name, _ in outer if name in "KPQ"), "P")
-    point |= {"order": "columns" if first == "K" else "rows", "a_at": "step", "b_at": "step"}
-    point |= {f"{name}_at": space.normalize(point)[f"{name}_at"] for name in "ab"}
-    for singles in ((), ("out",), ("a", "b"), ("a", "b", "out")):
-        point |= {f"double_{name}": name not in singles for name in ("a", "b", "out")}
-        if space.fits(point):
-            return point
-    return None
+def print_models(data: Path, budget: Mapping[str, Any]) -> None:
+    """Tunes each model, and prints its totals beside its target."""
+    print("| Model | On | Simulated cycles | Host | Array's use | Tuning | Target |")
+    print("|---|---|---:|---:|---:|---:|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for title, (name, target, goal) in MODELS.items():
+            path = data / "models" / name
+            if name in quantized_models.MODELS:
+                quantized_models.write_quantized(name, path := Path(folder, f"{name}.onnx"))
+            elif not path.is_file():
+                print(f"| {title} | there is no {path} |")
+                continue
+            start = time.perf_counter()
+            result = tuner.tune(path, target=str(target), db=Path(folder, "db"), seed=0, **budget)
+            seconds, (model,) = time.perf_counter() - start, result.models
+            if model.cycles is None or any(task.failures for task in result.tasks):
+                raise SystemExit(f"{title}: {model.not_run or 'some trials failed'}")
+            print(
+                f"| {title} | {Path(target).stem} | {model.cycles:,.0f} | {model.host_share:.1%} "
+                f"| {model.array_use:.1%} | {seconds:.0f} s | {goal} |",
+                flush=True,
+            )
 
 
-def rtl_errors(rows: Sequence[Mapping[str, str]]) -> dict[str, list[float]]:
-    """Signed relative errors of the simulator, for each way in which the hardware was driven."""
-    titles = (
-        "Listed mapping, with room to double-buffer",
-        "Listed mapping, in the listed memories",
-        "Gemmini's own tiler, against our largest tile",
-    )
-    errors: dict[str, list[float]] = {title: [] for title in titles}
-    roomy = gemmini(2**22, 2**20)
-    for row in rows:
-        c, k, p, q, r, s = (int(row[f"prob.{name}"]) for name in "CKPQRS")
-        stride = int(row["prob.Hstride"])
-        spec = f"conv2d:c={c},k={k},h={(q - 1) * stride + s},w={(p - 1) * stride + r},r={s},s={r}"
-        # An entry of the accumulator is a row of 16 int32.
-        simulator = gemmini(int(row["arch.mem2_entries"]), 64 * int(row["arch.mem1_entries"]))
-        spec += f",stride={stride},dtype=int8,layout=nhwc"
-        free, listed = space_of(spec, roomy), space_of(spec, simulator)
-        cases = [
-            (free, mapped_point(free, row), roomy, "target.gemmini_cycle"),
-            (listed, mapped_point(listed, row), simulator, "target.gemmini_cycle"),
-            (listed, listed.largest_tile(), simulator, "target.gemmini_auto_cycle"),
-        ]
-        for found, (space, point, machine, column) in zip(errors.values(), cases, strict=True):
-            if point is not None:
-                found.append(count_cycles(space, point, machine) / float(row[column]) - 1)
-    return errors
-
-
-def print_rtl(path: Path) -> None:
-    if not path.is_file():
+def print_rtl(path: Path, table: Callable[[Sequence[rtl.Row]], None]) -> None:
+    if path.is_file():
+        table(rtl.read_rows(path))
+    else:
         print(f"No comparison with real hardware, since there is no {path}.")
-        return
-    with path.open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    print("| Real Gemmini | Layers | Median error | Within 25% | Worst | Median signed error |")
-    print("|---|---:|---:|---:|---:|---:|")
-    for title, errors in rtl_errors(rows).items():
-        sizes = [abs(error) for error in errors]
-        close = sum(size <= 0.25 for size in sizes) / len(sizes)
-        print(
-            f"| {title} | {len(errors)} of {len(rows)} | {statistics.median(sizes):.1%} "
-            f"| {close:.0%} | {max(sizes):.0%} | {statistics.median(errors):+.1%} |"
-        )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model-trials", type=int, default=1, help="for each task of a model")
+    parser.add_argument("--model-time", help="for each model, in place of trials; such as 10m")
     parser.add_argument("--trials", type=int, default=100, help="for each headline layer")
     parser.add_argument("--resnet-trials", type=int, default=8, help="for each ResNet-50 layer")
-    parser.add_argument("--only", choices=("headlines", "resnet", "rtl"), help="print one table")
+    parser.add_argument(
+        "--only",
+        choices=("models", "rtl", "fit", "headlines", "resnet"),
+        help="print one table; the last two are of the idealised preset",
+    )
     options = parser.parse_args(argv)
     data = Path(os.environ.get("TUNER_TEST_DATA", Path(__file__).parents[3] / "shared"))
+    budget = (
+        {"time": options.model_time} if options.model_time else {"trials": options.model_trials}
+    )
     tables = {
+        "models": lambda: print_models(data, budget),
+        "rtl": lambda: print_rtl(data / "gemmini" / "rtl_cycles.csv", rtl.print_errors),
+        "fit": lambda: print_rtl(data / "gemmini" / "rtl_cycles.csv", rtl.print_fit),
         "headlines": lambda: print_headlines(options.trials),
         "resnet": lambda: print_resnet(options.resnet_trials),
-        "rtl": lambda: print_rtl(data / "gemmini" / "rtl_cycles.csv"),
     }
     for name, table in tables.items():
-        if options.only in (None, name):
+        if options.only == name or (options.only is None and name != "fit"):
             table()
             print(flush=True)

@@ -30,6 +30,9 @@ def explain(
     identify(workload, dims)
     if threads is not None and threads < 1:
         raise InputError(f"--threads is {threads}; give 1 or more")
+    from tuner.graph.passes.context import PassContext
+    from tuner.graph.passes.offload_layers import why_on_host
+    from tuner.graph.passes.pipeline import rewritten
     from tuner.schedules.spaces import SpaceOptions
     from tuner.schedules.targets import open_target
     from tuner.system.machine import available_cores
@@ -47,6 +50,10 @@ def explain(
             lines += [f"  not {c.name}: {reason}" for c, reason in selection.refused.items()]
             for choice, chosen in selection.chosen.items():
                 lines += _describe(choice.name, chosen)
+    if loaded.operators is not None and resolved.accelerator is not None:
+        context = PassContext(resolved)
+        if reasons := why_on_host(rewritten(loaded.operators, context), context):
+            lines += ["", "Left to the host:", *(f"  {reason}" for reason in reasons)]
     typer.echo("\n".join(map(printable, lines)))
 
 

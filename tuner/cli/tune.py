@@ -100,6 +100,11 @@ def tune(
     for model in result.models:
         latency = f"{short_time(model.seconds)} end to end"
         text = latency if model.seconds else f"not timed end to end: {model.not_run}"
+        if model.cycles:
+            text = (
+                f"{model.cycles:,.0f} simulated cycles, {model.host_share:.1%} of them on the host"
+            )
+            text += f"; the array's use is {model.array_use:.1%}" if model.array_use else ""
         typer.echo(printable(f"{model.workload}: {text}"), err=as_json)
     sys.stdout.flush()
     for task in result.tasks:

@@ -8,6 +8,7 @@ from pathlib import Path
 from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.fields import why_not_c_name
 from search_spaces.accelerator.simulator import simulator_source
+from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.accelerator.templating import driver_header
 from search_spaces.ir import PrimFunc
 from search_spaces.program import Program
@@ -24,6 +25,7 @@ from tuner.exporting.c_arrays import (
 )
 from tuner.exporting.call_plan import CallPlan, plan_calls
 from tuner.exporting.job import Job
+from tuner.exporting.layer_checks import layer_checks, with_every_result
 from tuner.exporting.library_check import graph_inputs, walk_steps
 from tuner.exporting.program_check import Built, check_tasks, function_name, functions_of
 from tuner.exporting.templating import render
@@ -31,6 +33,8 @@ from tuner.measure.accelerator.library import simulated
 from tuner.runtime.manifest import ALIGNMENT
 from tuner.system.compiler import CompileError, find_compiler, run_tool
 from tuner.system.output import GENERATED
+
+_DRIVER = "driver.c"
 
 
 def write(job: Job, folder: Path) -> None:
@@ -40,7 +44,8 @@ def write(job: Job, folder: Path) -> None:
     library = simulated(description, functions_of(programs))
     check_tasks(job, library, programs)
     given = graph_inputs(graph)
-    wanted = walk_steps(job, library, programs, given)
+    results = walk_steps(with_every_result(job), library, programs, given)
+    wanted, checks = results[: len(graph.outputs)], layer_checks(job, results[len(graph.outputs) :])
     plan = plan_calls(
         graph,
         job.task_numbers,
@@ -48,6 +53,7 @@ def write(job: Job, folder: Path) -> None:
         lambda number, constants: Built(library, number, programs[number]).prepare(constants),
     )
     inputs, outputs = c_arrays(graph)
+    driver = AcceleratorTarget(description).driver_source
     kept, packed_bytes = _kept_constants(plan, inputs)
     values = {
         "name": name,
@@ -56,6 +62,8 @@ def write(job: Job, folder: Path) -> None:
         "packs": bool(graph.bindable),
         "packed_bytes": packed_bytes,
         "warnings": " ".join(WARNINGS),
+        "checks": checks,
+        "has_driver": driver is not None,
     }
     notes = [job.heading, *(" ".join(job.notes(number)) for number in range(len(programs)))]
     source = job.target.build(_called(programs, plan))
@@ -71,6 +79,7 @@ def write(job: Job, folder: Path) -> None:
         ),
         "driver.h": driver_header(description),
         "sim.c": simulator_source(description),
+        **({_DRIVER: driver} if driver else {}),
     }
     for file, text in files.items():
         (folder / file).write_text(f"/* {GENERATED}. */\n{text}")
@@ -79,8 +88,17 @@ def write(job: Job, folder: Path) -> None:
 
 def check(job: Job, folder: Path) -> None:
     """Builds and runs the self-test here. With another `--cc`, it must build there too."""
-    sources = [str(path.absolute()) for path in sorted(folder.glob("*.c"))]
-    build = [*WARNINGS, "-O2", "-DTUNER_SIMULATED", *sources, "-lm", "-o", "test"]
+    sources = [str(path.absolute()) for path in sorted(folder.glob("*.c")) if path.name != _DRIVER]
+    build = [
+        *WARNINGS,
+        "-O2",
+        "-DTUNER_SIMULATED",
+        "-DTUNER_CHECK_LAYERS",
+        *sources,
+        "-lm",
+        "-o",
+        "test",
+    ]
     native = find_compiler(None, platform.machine())
     with tempfile.TemporaryDirectory(prefix="tuner-") as scratch:
         try:

@@ -12,6 +12,8 @@ from tvm import tirx
 
 from db import Store
 from search_spaces import ir
+from search_spaces.accelerator.layers.layer import listed_layers
+from search_spaces.accelerator.layers.space import LayerSpace
 from search_spaces.accelerator.simulator import simulator_source
 from search_spaces.accelerator.templating import driver_header
 from search_spaces.accelerator.tiled import TiledContractionSpace
@@ -112,14 +114,15 @@ class _AcceleratorSchedules(StoredSchedules):
 
 def _has_contraction(task: Task) -> bool:
     try:
-        return any(map(is_contraction, task.stages))
+        return any(map(is_contraction, task.stages)) or bool(listed_layers(task.func))
     except NotApplicable:
         return False
 
 
 def _refusal(target: Target, task: Task) -> str | None:
+    has_rows = target.accelerator is not None and target.accelerator.has_rows
     try:
-        TiledContractionSpace(task, target)
+        (LayerSpace if has_rows else TiledContractionSpace)(task, target)
     except NotApplicable as reason:
         return str(reason)
     return None

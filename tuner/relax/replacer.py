@@ -14,6 +14,7 @@ import tvm_ffi
 from tvm import relax, s_tir
 
 from search_spaces import ir
+from search_spaces.target import Target
 from search_spaces.task import Task
 from search_spaces.workarounds import begin_dataflow_block, end_block
 from tuner.errors import InputError
@@ -29,6 +30,9 @@ from tuner.workloads.relax.reader import graph_of_relax
 
 class Schedules(Protocol):
     """The source of a pass's scheduled programs. `lowered` and `miss` add to its report."""
+
+    @property
+    def target(self) -> Target: ...
 
     def is_tuned(self, task: Task) -> bool: ...
 
@@ -93,7 +97,8 @@ class _Replacer(relax.PyExprMutator):
         if has_operators and function.is_pure and _has_only_tensors(function.body.ty):
             with contextlib.suppress(InputError):
                 return lower_graph(
-                    graph_of_relax(self._module, function, {}, "the module"), PassContext()
+                    graph_of_relax(self._module, function, {}, "the module"),
+                    PassContext(self._schedules.target),
                 )
         return None
 

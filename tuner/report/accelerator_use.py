@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,10 @@ from tvm import s_tir
 
 from search_spaces import ir
 from search_spaces.accelerator.description import Description
+from search_spaces.accelerator.layers.printing import plans_of
+from search_spaces.accelerator.layers.rewrite import is_chip_block
 from search_spaces.accelerator.nests import read_nest, role_of
+from search_spaces.accelerator.rows import RowChip
 from search_spaces.accelerator.simulator import simulator_source
 from search_spaces.ir import PrimFunc
 from tuner.checking.arrays import GuardedArray
@@ -37,8 +39,7 @@ class AcceleratorUse:
 
 def peak_per_cycle(description: Description) -> float | None:
     """Operations of the fastest instruction that multiplies, a multiply-add counting as two."""
-    products = (each for each in description.instructions if each.kind in ("gemm", "dot"))
-    return max((2 * math.prod(each.shape) / each.cycles for each in products), default=None)
+    return description.peak_products and 2 * description.peak_products
 
 
 def accelerator_use(description: Description, kernel: PrimFunc) -> AcceleratorUse:
@@ -54,6 +55,9 @@ def _memories(description: Description, kernel: PrimFunc) -> dict[str, tuple[int
 
     used = dict.fromkeys(description.memory, 0)
     body = kernel.body.block.body if isinstance(kernel.body, s_tir.SBlockRealize) else kernel.body
+    for statement in filter(is_chip_block, ir.statements_of(body)):
+        for plan in plans_of(RowChip(description), statement.block):
+            used = {name: max(used[name], size) for name, size in plan.used_bytes().items()}
     for on_chip, nests in itertools.groupby(ir.statements_of(body), is_on_chip):
         for buffer in read_nest(description, list(nests)).buffers.values() if on_chip else ():
             name, place = description.memory_name(buffer.role), buffer.placement
@@ -62,9 +66,8 @@ def _memories(description: Description, kernel: PrimFunc) -> dict[str, tuple[int
 
 
 def _simulate(description: Description, kernel: PrimFunc) -> list[float]:
-    functions = [call.function for _, call in description.calls() if call is not description.fence]
     files = library_sources(description, {"kernel": kernel}) | {
-        "profile.c": render("profile.c", functions=functions),
+        "profile.c": render("profile.c"),
         "sim.c": simulator_source(description),
     }
     command = [*find_compiler(None, None), "-O1", "-fPIC", *LINK_OPTIONS, "profile.c", "-lm"]

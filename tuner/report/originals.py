@@ -13,10 +13,11 @@ from search_spaces.space import SearchSpace
 from search_spaces.target import Target
 from search_spaces.task import Task
 from tuner.errors import InputError
+from tuner.graph.passes.context import PassContext
 from tuner.graph.task_graph import Workload
 from tuner.report.history import Member
 from tuner.schedules.targets import open_target
-from tuner.workloads.loading import load_workload
+from tuner.workloads.loading import load_workload, lower_again
 from tuner.workloads.source import cut_at, identify
 from tuner.workloads.specs import parse_spec
 
@@ -36,18 +37,30 @@ class Originals:
     members: Sequence[Member]
     given: Target | None = None
     _tasks: dict[str, Task] = field(default_factory=dict)
+    _models: list[Workload] = field(default_factory=list)
+    _lowered_for: set[tuple[str, str]] = field(default_factory=set)
     _tried: set[str] = field(default_factory=set)
 
     def add(self, workload: Workload) -> None:
+        self._models.append(workload)
         self._tasks |= {each.record.workload_id: each.task for each in workload.tasks}
 
-    def task(self, workload_id: str) -> Task | None:
+    def task(self, scope: Scope) -> Task | None:
+        workload_id = scope.workload_id
         for member in self.members:
             is_wanted = member.workload_id == workload_id and workload_id not in self._tasks
             if is_wanted and member.source_key not in self._tried:
                 self._tried.add(member.source_key)
                 with contextlib.suppress(InputError):
                     self._read(member)
+        target = self.target(scope)
+        for model in list(self._models) if target and target.accelerator else ():
+            # A model's tasks on an accelerator may be others than on a CPU.
+            key = model.source.key, scope.target
+            if workload_id not in self._tasks and key not in self._lowered_for:
+                self._lowered_for.add(key)
+                with contextlib.suppress(InputError):
+                    self.add(lower_again(model, PassContext(target)))
         return self._tasks.get(workload_id)
 
     def target(self, scope: Scope) -> Target | None:
@@ -61,7 +74,7 @@ class Originals:
 
     def space(self, scope: Scope, rows: Sequence[TrialRow]) -> SearchSpace | None:
         """The space of these trials, if it is one of ours and still has their points."""
-        task, target = self.task(scope.workload_id), self.target(scope)
+        task, target = self.task(scope), self.target(scope)
         if task is None or target is None:
             return None
         for kind in target.spaces():

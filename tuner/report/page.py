@@ -101,8 +101,8 @@ def render_page(
         for _, listed in sorted(by_hardware.items()):
             sections = []
             for rank, history in enumerate(listed):
-                task_id, target = history.scope.workload_id, originals.target(history.scope)
-                task = originals.task(task_id) if rank < quota else None
+                target = originals.target(history.scope)
+                task = originals.task(history.scope) if rank < quota else None
                 winner = history.winner
                 sections.append(
                     Section(

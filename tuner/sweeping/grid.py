@@ -149,8 +149,7 @@ def parse_vary(options: Sequence[str]) -> dict[str, list[Any]]:
 
 def multipliers(description: Description) -> int:
     """The multiply-adds a cycle of the fastest instruction."""
-    products = [each for each in description.instructions if each.kind in ("gemm", "dot")]
-    return max((math.ceil(math.prod(each.shape) / each.cycles) for each in products), default=0)
+    return math.ceil(description.peak_products or 0)
 
 
 def on_chip_bytes(description: Description) -> int:

@@ -35,11 +35,18 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class ModelResult:
-    """The `seconds` of one call of an exported model, or in `not_run` why it was not timed."""
+    """The `seconds` of one call of an exported model, or in `not_run` why it was not timed.
+
+    On an accelerator's simulator it has `cycles` instead. The host computes for `host_share` of
+    them, and `array_use` is the model's multiplications over those that the array could do in them.
+    """
 
     workload: str
     seconds: float | None = None
     not_run: str | None = None
+    cycles: float | None = None
+    host_share: float | None = None
+    array_use: float | None = None
 
 
 @dataclass(frozen=True)

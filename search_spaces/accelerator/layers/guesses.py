@@ -49,6 +49,7 @@ def tiling_choices(chip: RowChip, layer: Layer, *, may_pack: bool) -> TilingChoi
         "double_out": _EITHER,
         "interleave": _EITHER[: 1 + (has_fixed_tiles and not layer.pool)],
         "pack": _EITHER[: 1 + may_pack],
+        "by_line": _EITHER[: 1 + (has_fixed_tiles and height > 1 and layer.x.taps == 1)],
     }
 
 
@@ -62,6 +63,7 @@ def effective(plan: LayerPlan) -> LayerTiling:
         hold_a=rings["input"].holds,
         hold_b=rings["weight"].holds and has_weights,
         interleave=plan.interleaves and plan.column_tiles > 1,
+        by_line=tiling.by_line and plan.y.block > 1,
     )
     for name in ("double_a", "double_b", "double_out"):
         single = replace(tiling, **{name: False})

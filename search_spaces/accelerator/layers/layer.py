@@ -133,7 +133,8 @@ class LayerTiling:
     """The blocks of a layer, their order, and the buffers that they get.
 
     A block has `lines` of `pixels` results, and so many tiles of columns and of the depth. An
-    operand that is held stays on chip until all the blocks that need it have run.
+    operand that is held stays on chip until all the blocks that need it have run. With `by_line`,
+    no call of the instruction runs on from one line into the next.
     """
 
     lines: int = 1
@@ -148,6 +149,7 @@ class LayerTiling:
     double_out: bool = False
     interleave: bool = False
     pack: bool = False
+    by_line: bool = False
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class LayerPlan:
         pitch = layer.x.padded if run.reads_chip else self.x.pixels(self.x.block)
         is_dense = layer.y.stride == self.y.gather and layer.x.stride == self.x.gather
         self.is_flat = is_dense and layer.x.taps == 1 and pitch == self.x.sums(self.x.block)
-        self.is_flat &= not (run.reads_chip and self.x.count > 1)
+        self.is_flat &= not (tiling.by_line or (run.reads_chip and self.x.count > 1))
         self.interleaves = tiling.interleave and layer.pool is None
         self.rings: dict[Role, Ring] = {
             "input": self._input_ring(),

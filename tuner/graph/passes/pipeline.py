@@ -20,11 +20,15 @@ from tuner.graph.task_graph import Graph
 OPERATOR_PASSES = (match_quantized_adds, fold_constants, tabulate_functions, share_conversions)
 
 
-def lower_graph(graph: OperatorGraph, context: PassContext) -> Graph:
-    """Leaves `graph` as it is, so that it can be lowered again in another context."""
+def rewritten(graph: OperatorGraph, context: PassContext) -> OperatorGraph:
     for rewrite in OPERATOR_PASSES:
         graph = rewrite(graph, context)
-    stages = expand_operators(offload_layers(graph, context), context)
+    return graph
+
+
+def lower_graph(graph: OperatorGraph, context: PassContext) -> Graph:
+    """Leaves `graph` as it is, so that it can be lowered again in another context."""
+    stages = expand_operators(offload_layers(rewritten(graph, context), context), context)
     widen_halves(stages)
     fold_scales(stages)
     transpose_results(stages)
