@@ -18,7 +18,7 @@ _SAMPLES = 256
 class LayerCheck:
     """The check of one result of a step. `operand` is its place in the kernel's call, from the end.
 
-    Integers have the CRC-32 `checksum`. Every `step`th float is within `tolerance` of its `samples`.
+    Integers have a CRC-32 `checksum`. Every `step`th float is within `tolerance` of `samples`.
     """
 
     call: int

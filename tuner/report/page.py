@@ -108,7 +108,7 @@ def render_page(
                     Section(
                         f"task-{len(groups)}-{rank}",
                         history,
-                        peaks.utilization(history, flops.get(task_id, 0), target),
+                        peaks.utilization(history, flops.get(history.scope.workload_id, 0), target),
                         _plots(history) if rank < quota else None,
                         describe_winner(worker, winner, task, target) if winner else None,
                         history.simulated or bool(target and target.accelerator),

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from db.records import StoredTrial
+from search_spaces.accelerator.layers.layer import listed_layers
 from search_spaces.target import Target
 from tuner.errors import TunerError
 from tuner.exporting import shared_library
@@ -21,6 +22,7 @@ from tuner.system.faults import Fault
 from tuner.system.limits import Limits, Stop
 from tuner.system.machine import available_cores
 from tuner.system.workers import Worker
+from tuner.tuning.simulated_totals import simulated_totals
 from tuner.tuning.summary import ModelResult
 
 _TIMING_SECONDS = 0.5
@@ -28,7 +30,7 @@ _BUILD_SECONDS_PER_TASK = 0.4
 
 
 def is_model(workload: Workload) -> bool:
-    return len(workload.graph.steps) > 1
+    return len(workload.graph.steps) > 1 or bool(listed_layers(workload.tasks[0].task.original))
 
 
 def seconds_needed(workload: Workload) -> float:
@@ -47,10 +49,12 @@ def measure_model(
     """Tuning has succeeded by now, so a fault here is a remark and no error."""
     name = workload.source.name
     trials = tuple(winners[each.record.workload_id] for each in workload.tasks)
-    if not can_run:
-        return ModelResult(name, not_run="only this machine's CPU runs whole models")
     if not all(trials):
         return ModelResult(name, not_run="some tasks have no schedule")
+    if simulated := [trial for trial in trials if trial and trial.record.unit == "cycles"]:
+        return simulated_totals(workload, simulated, target)
+    if not can_run:
+        return ModelResult(name, not_run="only this machine's CPU runs whole models")
     with tempfile.TemporaryDirectory() as folder, Worker() as worker:
         path = Path(folder) / "model.so"
         try:

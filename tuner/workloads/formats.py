@@ -22,17 +22,19 @@ class WorkloadFile:
 class WorkloadFormat:
     """A kind of file. `module` has its `read(file: WorkloadFile)`, and may need an extra.
 
-    A reader that `cuts` stops at the file's `outputs`.
+    A reader that `cuts` stops at the file's `outputs`. The result of a quantized operator may be
+    off by `steps` from that of the format's runtime.
     """
 
     module: str
     extra: str | None = None
     cuts: bool = False
+    steps: int = 0
 
 
 FORMATS = {
     ".py": WorkloadFormat("tuner.workloads.python_file"),
-    ".onnx": WorkloadFormat("tuner.workloads.onnx.reader", extra="onnx", cuts=True),
+    ".onnx": WorkloadFormat("tuner.workloads.onnx.reader", extra="onnx", cuts=True, steps=1),
     ".tflite": WorkloadFormat("tuner.workloads.tflite.reader", extra="tflite"),
     # The reader answers the binary forms with the command that turns them into text.
     **dict.fromkeys((".mlir", ".mlirbc", ".tosa"), WorkloadFormat("tuner.workloads.tosa.reader")),

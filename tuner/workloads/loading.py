@@ -81,7 +81,8 @@ def _read_file(file: WorkloadFile) -> OperatorGraph | Graph:
             f"reading {suffix} files needs the package {error.name}; "
             f"in the clone, run: pip install '.[{kind.extra}]'"
         ) from None
-    return reader.read(file)
+    read = reader.read(file)
+    return replace(read, steps=kind.steps) if isinstance(read, OperatorGraph) else read
 
 
 def _distinct_tasks(graph: Graph) -> tuple[DistinctTask, ...]:
