@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import tirx
 
-from search_spaces.sizes import RangedSize, SizeRange
+from search_spaces.sizes import RangedSize, SizeRange, larger, smaller
 
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     tirx.Add: operator.add,
@@ -16,15 +16,17 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     tirx.Mul: operator.mul,
     tirx.FloorDiv: operator.floordiv,
     tirx.FloorMod: operator.mod,
-    tirx.Min: min,
-    tirx.Max: max,
+    tirx.Min: smaller,
+    tirx.Max: larger,
 }
 
 
 def size_of(expr: Any) -> int:
     """The size that an expression of numbers and ranges stands for. TypeError for any other."""
-    if isinstance(expr, tirx.IntImm):
+    if isinstance(expr, tirx.IntImm | int):
         return int(expr)
+    if isinstance(expr, RangedSize):
+        return expr
     if isinstance(expr, tirx.Cast):
         return size_of(expr.value)
     if type(expr) in _OPERATORS:

@@ -19,7 +19,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
+import numpy as np
+
 from search_spaces.errors import Unsupported
+
+_MOST_POINTS = 2**20
 
 # The type checker takes a ranged size for an int, as the code that computes with shapes does.
 if TYPE_CHECKING:
@@ -71,6 +75,13 @@ class RangedSize(_Number):
     @functools.cached_property
     def bounds(self) -> tuple[int, int]:
         """The least and the greatest value. They are exact if it grows with each of its ranges."""
+        ranges, factors = ranges_in([self]), [f for product in self.terms for f in product]
+        spans = [size.high - size.low + 1 for size in ranges]
+        if any(isinstance(f, _Quotient) for f in factors) and math.prod(spans) <= _MOST_POINTS:
+            # A quotient moves with its dividend, as in n - 2 * (n // 2), so every size is tried.
+            steps = dict(zip(ranges, np.indices(spans, sparse=True), strict=True))
+            values = self.evaluated(lambda size: size.low + steps[size])
+            return int(values.min()), int(values.max())
         # Around the low corner every factor is its least value plus something from 0 up.
         shifted: Counter[_Product] = Counter()
         for product, factor in self.terms.items():
@@ -216,6 +227,15 @@ def bounds_of(size: int) -> tuple[int, int]:
 def largest(size: int) -> int:
     """A number for a choice about speed or memory, where a range counts as its upper end."""
     return bounds_of(size)[1]
+
+
+def smaller(a: int, b: int) -> int:
+    """Unlike `min`, it also answers where the two are equal at one end of a range."""
+    return a if bounds_of(a - b)[1] <= 0 or not b <= a else b
+
+
+def larger(a: int, b: int) -> int:
+    return -smaller(-a, -b)
 
 
 def size_at(size: int, sizes: Mapping[str, int]) -> int:

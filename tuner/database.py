@@ -1,7 +1,6 @@
 """Query and merge stored results. Importing this loads none of TVM, Optuna or XGBoost."""
 
 from collections import namedtuple
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,6 +8,7 @@ from db import Store, listings, open_store
 from db.listings import Filter, RunRow, TrialRow
 from db.merge import Merged, merge
 from tuner.errors import InputError
+from tuner.workloads.dims import Dims
 
 if TYPE_CHECKING:
     from optuna import Study
@@ -49,7 +49,7 @@ class Database:
         target: str | None = None,
         device: str | None = None,
         threads: int | None = None,
-        dims: Mapping[str, int] | None = None,
+        dims: Dims | None = None,
     ) -> list[TrialRow]:
         """One winner for each task, target, device and thread count."""
         wanted = resolve_filter(self._store, workload, target, device, threads, dims)
@@ -62,7 +62,7 @@ class Database:
         target: str | None = None,
         device: str | None = None,
         threads: int | None = None,
-        dims: Mapping[str, int] | None = None,
+        dims: Dims | None = None,
     ) -> list[TrialRow]:
         """Every trial, in the order in which they were stored."""
         wanted = resolve_filter(self._store, workload, target, device, threads, dims)
@@ -75,7 +75,7 @@ class Database:
         target: str | None = None,
         device: str | None = None,
         threads: int | None = None,
-        dims: Mapping[str, int] | None = None,
+        dims: Dims | None = None,
     ) -> list[TrialRow]:
         """The trials whose status is not `ok`."""
         wanted = resolve_filter(self._store, workload, target, device, threads, dims)
@@ -88,7 +88,7 @@ class Database:
         target: str | None = None,
         device: str | None = None,
         threads: int | None = None,
-        dims: Mapping[str, int] | None = None,
+        dims: Dims | None = None,
     ) -> list[RunRow]:
         """The calls of `tune`, in the order in which they were stored."""
         wanted = resolve_filter(self._store, workload, target, device, threads, dims)
@@ -101,7 +101,7 @@ class Database:
         target: str | None = None,
         device: str | None = None,
         threads: int | None = None,
-        dims: Mapping[str, int] | None = None,
+        dims: Dims | None = None,
         space: str | None = None,
     ) -> "Study":
         """One task's trials as an Optuna study in memory, for Optuna's plots and analyses.
@@ -138,7 +138,7 @@ def resolve_filter(
     target: str | None,
     device: str | None,
     threads: int | None,
-    dims: Mapping[str, int] | None,
+    dims: Dims | None,
 ) -> Filter:
     """Turn what a user typed into the names under which results are stored."""
     if threads is not None and not 0 < threads < 2**31:
@@ -173,9 +173,7 @@ def _require_one_scope(workload: str | Path, rows: list[TrialRow]) -> None:
             raise InputError(f"{workload} was tuned in several ways; choose with {choices}")
 
 
-def _tasks(
-    store: Store, workload: str | Path, dims: Mapping[str, int]
-) -> tuple[str | None, list[str] | None]:
+def _tasks(store: Store, workload: str | Path, dims: Dims) -> tuple[str | None, list[str] | None]:
     """A source's key or, for one task of a model as a listing labels it, the tasks' ids."""
     from tuner.workloads.source import identify
 

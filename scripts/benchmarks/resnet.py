@@ -11,11 +11,13 @@ def write_resnet18(path: Path) -> None:
     _write_resnet(path, (2, 2, 2, 2), bottleneck=False)
 
 
-def write_resnet50(path: Path) -> None:
-    _write_resnet(path, (3, 4, 6, 3), bottleneck=True)
+def write_resnet50(path: Path, batch: int | str = 1) -> None:
+    _write_resnet(path, (3, 4, 6, 3), bottleneck=True, batch=batch)
 
 
-def _write_resnet(path: Path, blocks: Sequence[int], *, bottleneck: bool) -> None:
+def _write_resnet(
+    path: Path, blocks: Sequence[int], *, bottleneck: bool, batch: int | str = 1
+) -> None:
     rng, nodes, weights = np.random.default_rng(0), [], []
 
     def node(op: str, *inputs: str, **attributes: object) -> str:
@@ -43,8 +45,8 @@ def _write_resnet(path: Path, blocks: Sequence[int], *, bottleneck: bool) -> Non
         x, channels = node("Relu", node("Add", y, shortcut)), outputs
     x = node("Flatten", node("GlobalAveragePool", x))
     scores = node("Gemm", x, weight(1000, channels), weight(1000), transB=1)
-    inputs = [helper.make_tensor_value_info("image", TensorProto.FLOAT, (1, 3, 224, 224))]
-    results = [helper.make_tensor_value_info(scores, TensorProto.FLOAT, (1, 1000))]
+    inputs = [helper.make_tensor_value_info("image", TensorProto.FLOAT, (batch, 3, 224, 224))]
+    results = [helper.make_tensor_value_info(scores, TensorProto.FLOAT, (batch, 1000))]
     graph = helper.make_graph(
         nodes, "resnet50" if bottleneck else "resnet18", inputs, results, weights
     )

@@ -56,7 +56,7 @@ def _promoted(loop: Any) -> Any | None:
     if not stores or any(not store.buffer.same_as(stores[0].buffer) for store in stores):
         return None
     buffer, used = stores[0].buffer, ir.variables_in([store.indices for store in stores])
-    runs = all(isinstance(each.extent, tirx.IntImm) and int(each.extent) > 0 for each in loops)
+    runs = all(getattr(each.extent, "value", None) != 0 for each in loops)
     if not used or not runs or used & {each.loop_var for each in loops}:
         return None
     accesses = [*stores, *(load for load in ir.loads_in(stores) if load.source.same_as(buffer))]

@@ -23,6 +23,7 @@ from tvm import tirx
 from search_spaces import ir
 from search_spaces.ir import Expr, PrimFunc, Var
 from search_spaces.linear import Linear
+from search_spaces.size_expressions import range_of
 
 # Each range is a copy of the loop's body, so these bound the size of the code.
 MOST_RANGES = 5
@@ -31,7 +32,7 @@ _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 
 
 @dataclass(frozen=True, eq=False)
-class _Guard:
+class Guard:
     """A comparison, normalized to `(outer + inner < 0) == sense`.
 
     `inner` holds the terms of unrolled and vectorized loops, and lies in `[least, most]`.
@@ -56,20 +57,26 @@ class _Guard:
         value = (self.inner + Linear(constant=outer)).expression(ir.dtype_of(self.node.a))
         return value < 0 if self.sense else value >= 0
 
+    def mirrored(self) -> "Guard":
+        """The same comparison, with `outer` negated."""
+        inner = self.inner * -1 + Linear(constant=-1)
+        least, most = -1 - self.most, -1 - self.least
+        return Guard(self.node, self.outer * -1, inner, least, most, not self.sense)
+
 
 def partition_loops(func: PrimFunc) -> PrimFunc:
     """Splits each serial or parallel loop into ranges in which its guards have one outcome."""
     if not _comparisons(func.body):
         return func
-    loops = [loop for loop in ir.collect(func.body, tirx.For) if _range(loop)]
+    loops = [loop for loop in ir.collect(func.body, tirx.For) if span_of(loop)]
     analyzer = tvm.sym.Analyzer()
     for loop in loops:
         analyzer.bind(loop.loop_var, tvm.ir.Range(loop.min, loop.min + loop.extent), True)
     inner_kinds = (tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED)
-    ranges = {loop.loop_var: _range(loop) for loop in loops if loop.kind in inner_kinds}
+    ranges = {loop.loop_var: span_of(loop) for loop in loops if loop.kind in inner_kinds}
 
     def partition(loop: Any) -> Any:
-        if loop.loop_var in ranges or not _range(loop):
+        if loop.loop_var in ranges or not span_of(loop):
             return loop
         within = {each.loop_var for each in ir.collect(loop.body, tirx.For)}
         inner = {var: span for var, span in ranges.items() if var in within}
@@ -78,7 +85,7 @@ def partition_loops(func: PrimFunc) -> PrimFunc:
             for node in _comparisons(loop.body)
             if loop.loop_var in (used := ir.variables_in(node))
             and not any(map(ir.is_buffer, used))
-            and (guard := _read_guard(node, inner))
+            and (guard := read_guard(node, inner))
             and not ir.variables_in([term for term, _ in guard.outer.terms]) & within
         ]
         return _partition(loop, guards, analyzer)
@@ -96,7 +103,7 @@ def unroll_guarded(func: PrimFunc) -> PrimFunc:
         var, dtype = loop.loop_var, ir.dtype_of(loop.loop_var)
         if loop.kind != tirx.ForKind.UNROLLED or not any(var in used for used in guarded):
             return loop
-        copies = [ir.substitute(loop.body, {var: tirx.const(i, dtype)}) for i in _range(loop)]
+        copies = [ir.substitute(loop.body, {var: tirx.const(i, dtype)}) for i in span_of(loop)]
         return ir.sequence(copies) if copies else loop
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, unroll)))
@@ -110,10 +117,10 @@ def split_vectors(func: PrimFunc) -> PrimFunc:
             return loop
         lane = loop.loop_var
         nodes = [node for node in _comparisons(loop.body) if lane in ir.variables_in(node)]
-        guards = [guard for node in nodes if (guard := _read_guard(node, {}))]
+        guards = [guard for node in nodes if (guard := read_guard(node, {}))]
         guards = [guard for guard in guards if _steps_with(guard.outer, lane)]
         parts = [loop]
-        if guards and (span := _range(loop)):
+        if guards and (span := span_of(loop)):
             parts = _ranged_loops(loop, span, guards)
         return ir.sequence([_serial_if_guarded(part) for part in parts])
 
@@ -122,7 +129,7 @@ def split_vectors(func: PrimFunc) -> PrimFunc:
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, split)))
 
 
-def _partition(loop: Any, guards: list[_Guard], analyzer: Any) -> Any:
+def _partition(loop: Any, guards: list[Guard], analyzer: Any) -> Any:
     body, own = loop.body, []
     copies = 1
     while guards:
@@ -143,11 +150,11 @@ def _partition(loop: Any, guards: list[_Guard], analyzer: Any) -> Any:
             for version, end in zip(versions[::-1], starts[:0:-1], strict=True):
                 body = tirx.IfThenElse(outer < end, version, body)
     loop = ir.replace_loop(loop, body=body)
-    span = _range(loop)
+    span = span_of(loop)
     return ir.sequence(_ranged_loops(loop, span, own)) if own and span else loop
 
 
-def _ranged_loops(loop: Any, span: range, guards: list[_Guard]) -> list[Any]:
+def _ranged_loops(loop: Any, span: range, guards: list[Guard]) -> list[Any]:
     """Copies of a loop, one for each range, given guards that depend on it alone."""
     var, dtype = loop.loop_var, ir.dtype_of(loop.loop_var)
     starts = {span.start}
@@ -161,7 +168,7 @@ def _ranged_loops(loop: Any, span: range, guards: list[_Guard]) -> list[Any]:
         return [loop]
     parts = []
     for start, end in itertools.pairwise([*sorted(starts), span.stop]):
-        body = _replace(
+        body = replace_comparisons(
             loop.body, [(t.node, t.at(start * t.outer.coefficient(var))) for t in guards]
         )
         if end - start == 1:
@@ -172,7 +179,7 @@ def _ranged_loops(loop: Any, span: range, guards: list[_Guard]) -> list[Any]:
     return parts
 
 
-def _range_starts(values: range, guards: list[_Guard]) -> list[int]:
+def _range_starts(values: range, guards: list[Guard]) -> list[int]:
     """The first of `values`, and each at which an outcome changes; nothing if there are many."""
     starts = set(values[:1])
     for guard in guards:
@@ -184,18 +191,18 @@ def _range_starts(values: range, guards: list[_Guard]) -> list[int]:
     return sorted(starts)
 
 
-def _fold_guards(body: Any, guards: list[_Guard], outer: int) -> Any:
-    return _replace(body, [(guard.node, guard.at(outer)) for guard in guards])
+def _fold_guards(body: Any, guards: list[Guard], outer: int) -> Any:
+    return replace_comparisons(body, [(guard.node, guard.at(outer)) for guard in guards])
 
 
-def _replace(body: Any, pairs: list[tuple[Expr, Expr]]) -> Any:
+def replace_comparisons(body: Any, pairs: list[tuple[Expr, Expr]]) -> Any:
     def swap(node: Expr) -> Expr:
         return next((new for old, new in pairs if old.same_as(node)), node)
 
     return tvm_ffi.structural_map(body, (_COMPARISONS, swap), order="pre")
 
 
-def _read_guard(node: Expr, inner: dict[Var, range]) -> _Guard | None:
+def read_guard(node: Expr, inner: dict[Var, range]) -> Guard | None:
     if not ir.dtype_of(node.a).startswith("int"):
         return None
     below = Linear.of(node.a) + Linear.of(node.b) * -1
@@ -205,20 +212,22 @@ def _read_guard(node: Expr, inner: dict[Var, range]) -> _Guard | None:
     outer = [(t, factor) for t, factor in below.terms if not _is_among(t, inner)]
     if not outer:
         return None
-    if outer[0][1] < 0:  # so that both ends of one range get the same `outer`
-        below, sense = below * -1 + Linear(constant=-1), not sense
-        outer = [(term, -factor) for term, factor in outer]
     own = tuple((term, factor) for term, factor in below.terms if _is_among(term, inner))
     ends = [(factor * inner[var][0], factor * inner[var][-1]) for var, factor in own]
     least, most = (below.constant + sum(map(pick, ends)) for pick in (min, max))
-    return _Guard(node, Linear(tuple(outer)), Linear(own, below.constant), least, most, sense)
+    guard = Guard(node, Linear(tuple(outer)), Linear(own, below.constant), least, most, sense)
+    # So that both ends of one range get the same `outer`.
+    return guard.mirrored() if outer[0][1] < 0 else guard
 
 
 def _serial_if_guarded(loop: Any) -> Any:
     """Makes a loop serial if a guard depends on it. TVM would too, but with many warnings."""
-    if isinstance(loop, tirx.For) and loop.loop_var in ir.variables_in(_conditions(loop.body)):
-        return ir.replace_loop(loop, kind=tirx.ForKind.SERIAL)
-    return loop
+    if not isinstance(loop, tirx.For):
+        return loop
+    later = [(node, tirx.const(True, "bool")) for node in size_comparisons(loop.body)]
+    conditions = _conditions(replace_comparisons(loop.body, later) if later else loop.body)
+    is_guarded = loop.loop_var in ir.variables_in(conditions)
+    return ir.replace_loop(loop, kind=tirx.ForKind.SERIAL) if is_guarded else loop
 
 
 def _conditions(body: Any) -> list[Expr]:
@@ -228,7 +237,16 @@ def _conditions(body: Any) -> list[Expr]:
 
 
 def _comparisons(body: Any) -> list[Expr]:
-    return ir.collect(_conditions(body), _COMPARISONS)
+    return [node for node in ir.collect(_conditions(body), _COMPARISONS) if not _has_size(node)]
+
+
+def size_comparisons(body: Any) -> list[Expr]:
+    """The guards on sizes that are known only at run time, which `remainders` deals with."""
+    return [node for node in ir.collect(_conditions(body), _COMPARISONS) if _has_size(node)]
+
+
+def _has_size(node: Expr) -> bool:
+    return any(range_of(var) is not None for var in ir.variables_in(node))
 
 
 def _steps_with(outer: Linear, var: Var) -> bool:
@@ -239,7 +257,7 @@ def _is_among(term: Expr, variables: dict[Var, range]) -> bool:
     return isinstance(term, tirx.Var) and term in variables
 
 
-def _range(loop: Any) -> range:
+def span_of(loop: Any) -> range:
     """Empty unless the bounds are constants."""
     if isinstance(loop.min, tirx.IntImm) and isinstance(loop.extent, tirx.IntImm) and not loop.step:
         return range(int(loop.min), int(loop.min) + int(loop.extent))

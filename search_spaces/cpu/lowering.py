@@ -20,12 +20,14 @@ from search_spaces.cpu.hardware import Cpu
 from search_spaces.cpu.high_products import multiply_in_pairs
 from search_spaces.cpu.masks import mask_lanes, shorten_loops
 from search_spaces.cpu.prefetch import insert_prefetches
+from search_spaces.cpu.remainders import end_loops_at_sizes
 from search_spaces.cpu.scratch import Scratch, scratch_of
 from search_spaces.cpu.stack import keep_on_stack
 from search_spaces.cpu.vector_loads import shuffle_strided_loads
 from search_spaces.cpu.vector_math import expand_math, seal_names
 from search_spaces.cpu.vector_stores import shuffle_strided_stores
 from search_spaces.ir import PrimFunc
+from search_spaces.ranges.kernel import bind_sizes
 
 _PIPELINE = "schedule-tuner-cpu"
 # Schedules say what to unroll. Left alone, LLVM unrolls whole blocks of tiles for some CPUs, which
@@ -46,6 +48,7 @@ def lower(module: Any, architecture: str) -> Any:
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.InjectSoftwarePipeline(),
         s_tir.transform.LowerOpaqueBlock(),
+        _each_function(bind_sizes),
         tirx.transform.FlattenBuffer(),
         tirx.transform.BF16ComputeLegalize(),
         tirx.transform.StmtSimplify(),
@@ -56,6 +59,7 @@ def lower(module: Any, architecture: str) -> Any:
         _each_function(mask_lanes),
         _each_function(_tidied(split_vectors)),
         _each_function(expand_math),
+        _each_function(_tidied(end_loops_at_sizes)),
         # Unrolling comes late, since every pass after it has many times as much to read.
         tirx.transform.VectorizeLoop(),
         tirx.transform.UnrollLoop(),

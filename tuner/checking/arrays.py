@@ -29,7 +29,7 @@ class GuardedArray:
             guard[:] = np.frombuffer(pattern, np.uint8)
         self.array: Array = self._bytes.view(numpy_type(dtype)).reshape(shape)
         # NumPy cannot export bfloat16, so every array crosses as bytes.
-        self._owner = tvm.runtime.from_dlpack(self._bytes)
+        self._owner = tvm.runtime.from_dlpack(memory[start : start + (size or 1)])
         self.tensor = view_as(self._owner, shape, dtype)
         self._original: Array | None = None
 

@@ -317,6 +317,8 @@ def _factors(expr: Expr) -> list[Expr]:
 
 def _boxes(box: Box, groups: Sequence[set[Var]]) -> Iterator[Box]:
     """Halves the box until an array over any one group of its axes is small."""
+    if not all(box.values()):
+        return
     largest = max(groups, key=lambda group: math.prod(len(box[var]) for var in group))
     if math.prod(len(box[var]) for var in largest) <= CHUNK:
         yield box

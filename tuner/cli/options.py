@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from tuner.errors import InputError
+from tuner.workloads.dims import sizes_of
 
 WORKLOAD_HELP = "An op spec such as matmul:m=128,n=768,k=768, FILE.py[:NAME] or a model file."
 DEVICE_HELP = "Where kernels are timed: local, sim, rpc://HOST:PORT or tracker://HOST:PORT/KEY."
@@ -34,7 +35,9 @@ NoWinograd = Annotated[
 ]
 Dims = Annotated[
     list[str] | None,
-    typer.Option("--dim", metavar="NAME=N", help="The value of a symbolic size. Repeatable."),
+    typer.Option(
+        "--dim", metavar="NAME=N", help="A symbolic size, or its range LOW..HIGH. Repeatable."
+    ),
 ]
 Outputs = Annotated[
     str | None,
@@ -43,13 +46,13 @@ Outputs = Annotated[
 
 
 def parse_dims(assignments: list[str] | None) -> dict[str, int]:
-    dims: dict[str, int] = {}
+    dims: dict[str, str] = {}
     for assignment in assignments or []:
         name, _, value = (part.strip() for part in assignment.rpartition("="))
-        if not name or not value.isdecimal() or int(value) < 1:
+        if not name or not value:
             raise InputError(
-                f"--dim {assignment!r} is not a name and a positive size; write --dim batch=1"
+                f"--dim {assignment!r} is not a name and a size; write --dim batch=1 or seq=1..512"
             )
-        if dims.setdefault(name, int(value)) != int(value):
+        if dims.setdefault(name, value) != value:
             raise InputError(f"--dim gives {name} two values; keep one of them")
-    return dims
+    return sizes_of(dims)

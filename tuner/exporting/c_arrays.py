@@ -1,5 +1,6 @@
 """A graph's inputs and outputs as exported C names, types and tests them, for any target."""
 
+import keyword
 import math
 import re
 from collections.abc import Collection
@@ -11,12 +12,14 @@ from search_spaces import ir
 from search_spaces.accelerator.c_expressions import c_type
 from search_spaces.accelerator.fields import why_not_c_name
 from search_spaces.errors import Rejected
+from search_spaces.sizes import SizeRange, ranges_in, size_at
 from tuner.checking.error_bounds import Array, epsilon
 from tuner.exporting.call_plan import size_of
 from tuner.graph.task_graph import Graph, Tensor
 
 DEFAULT_NAME = "kernel"
 WARNINGS = ("-std=c99", "-Wall", "-Wextra", "-pedantic")
+_OTHER_PARAMETERS = ("context", "packed", "threads")
 #: A self-test allows floats this many rounding steps of the largest result, for other orders.
 _FLOAT_STEPS = 1024
 _LARGEST_TOLERANCE = 0.05
@@ -73,6 +76,17 @@ def c_identifier(text: str, taken: Collection[str]) -> str:
     while name in taken:
         name += "_"
     return name
+
+
+def size_name(size: SizeRange) -> str:
+    """What a range is called in C, and as a keyword argument in Python."""
+    return c_identifier(size.name, (*_OTHER_PARAMETERS, *keyword.kwlist))
+
+
+def size_formula(size: int, pattern: str = "{}") -> str:
+    """A size as text, with each range's name in C put into `pattern`."""
+    names = {n.name: SizeRange(pattern.format(size_name(n)), *n.bounds) for n in ranges_in([size])}
+    return str(size_at(size, names))
 
 
 def why_not_name(name: str) -> str | None:

@@ -14,13 +14,15 @@ from search_spaces.cpu.target import CpuTarget
 from tuner.checking.error_bounds import Array
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting.c_arrays import DEFAULT_NAME, WARNINGS, little_endian, tolerance
+from tuner.exporting.checked_sizes import odd_inside
 from tuner.exporting.job import Job
 from tuner.exporting.library_check import check_library, graph_inputs, walk_steps
 from tuner.exporting.library_sources import interface_values
 from tuner.exporting.program_check import functions_of, why_not_run
 from tuner.exporting.shared_library import compiled, why_not_symbol
 from tuner.exporting.templating import render
-from tuner.graph.task_graph import Graph, Tensor
+from tuner.graph.distinct_tasks import workload_at
+from tuner.graph.task_graph import Graph, Tensor, Workload
 from tuner.runtime import binding, manifest
 from tuner.system.compiler import CompileError, run_tool
 from tuner.system.output import GENERATED
@@ -45,20 +47,23 @@ def write(job: Job, folder: Path) -> None:
 
 def check(job: Job, folder: Path) -> None:
     """Checks the shared library, makes the self-test of its results, and tests the static one."""
-    name, graph = job.name or DEFAULT_NAME, job.workload.graph
+    name, sizes = job.name or DEFAULT_NAME, odd_inside(job.workload.ranges)
     checked = check_library(job, folder / f"lib{name}.so")
-    given = checked[0] if checked else graph_inputs(graph)
-    wanted = checked[1] if checked else _results_here(job, given)
-    arrays = [*(given[tensor] for tensor in graph.inputs), *wanted]
+    sized = workload_at(job.workload, sizes)
+    given = checked[0] if checked else graph_inputs(sized.graph)
+    wanted = checked[1] if checked else _results_here(sized, given)
+    arrays = [*given.values(), *wanted]
     with (folder / f"test_{name}.bin").open("wb") as file:
         file.write(f"{GENERATED}.\n".encode())
         file.writelines(map(little_endian, arrays))
     test = render(
         "library_test.c",
         **interface_values(job, name),
-        test_sizes=[],
+        test_sizes=list(sizes.values()),
         test_bytes=[array.nbytes for array in arrays],
-        tolerances=list(map(tolerance, wanted)) if checked else _loose_tolerances(graph, wanted),
+        tolerances=list(map(tolerance, wanted))
+        if checked
+        else _loose_tolerances(sized.graph, wanted),
     )
     (folder / f"test_{name}.c").write_text(f"/* {GENERATED}. */\n{test}", encoding="utf-8")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -92,9 +97,9 @@ def _without_our_imports(module: ModuleType) -> str:
     return "\n".join(lines).strip() + "\n"
 
 
-def _results_here(job: Job, inputs: dict[Tensor, Array]) -> list[Array]:
+def _results_here(workload: Workload, inputs: dict[Tensor, Array]) -> list[Array]:
     """The checked outputs of kernels for this CPU, which stand in for those that cannot run."""
-    here = Job(job.workload, CpuTarget(host_cpu(), 1), (None,) * len(job.trials))
+    here = Job(workload, CpuTarget(host_cpu(), 1), (None,) * len(workload.tasks))
     programs = here.programs()
     return walk_steps(here, here.target.build(functions_of(programs)), programs, inputs)
 

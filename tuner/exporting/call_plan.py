@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from search_spaces import ir
 from search_spaces.program import Program
+from search_spaces.sizes import largest
 from tuner.exporting.arena import Arena, Lifetime, plan_arena, round_up
 from tuner.graph.task_graph import Graph, Step, Tensor
 from tuner.runtime.manifest import ALIGNMENT
@@ -146,5 +147,5 @@ class _Memory:
             for tensor in (tensor.storage for tensor in step.tensors):
                 if tensor.data is None and tensor not in self._places:
                     first = lifetimes[tensor].first if tensor in lifetimes else time
-                    lifetimes[tensor] = Lifetime(size_of(tensor), first, time)
+                    lifetimes[tensor] = Lifetime(largest(size_of(tensor)), first, time)
         return plan_arena(lifetimes, ALIGNMENT)

@@ -5,7 +5,7 @@ import keyword
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from db.location import File, hide_passwords, parse_location
 from db.records import StoredTrial
 from search_spaces.target import Target
 from tuner.errors import InputError, ScheduleError
+from tuner.exporting.agreement import agree_on_weights
 from tuner.exporting.formats import FORMATS, format_name, format_named
 from tuner.exporting.guesses import Guess, choose_guesses
 from tuner.exporting.isolation import run_isolated
@@ -37,6 +38,7 @@ from tuner.system.machine import available_cores
 from tuner.system.output import check_folder, check_output, filling, replacing
 from tuner.system.paths import expand_home
 from tuner.system.workers import prewarm
+from tuner.workloads.dims import Dims, sizes_of, spelled
 from tuner.workloads.formats import WorkloadFile
 from tuner.workloads.loading import load_workload
 from tuner.workloads.source import CutModel, cut_at, identify
@@ -91,7 +93,7 @@ def export(
     target: str | None = None,
     device: str | None = None,
     threads: int | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
     outputs: str | Sequence[str] | None = None,
     db: str | os.PathLike[str] | None = None,
     winograd: bool = True,
@@ -125,6 +127,11 @@ def export(
     prewarm()
 
     loaded = load_workload(workload, dims, hardware)
+    if loaded.ranges and format not in ("so", "c"):
+        raise InputError(
+            f"--format {format} holds schedules of fixed sizes, and {loaded.ranges[0].name} is a "
+            "range; give it one size, or give --format so or c"
+        )
     with _opened(db, may_be_missing=untuned) as store:
         ids = [distinct.record.workload_id for distinct in loaded.tasks]
         # An earlier release may have cut the same file into other tasks.
@@ -162,6 +169,8 @@ def export(
         else:
             guesses = choose_guesses(loaded, hardware, trials, store, winograd=winograd)
             trials = tuple(None if i in guesses else trial for i, trial in enumerate(trials))
+            excluded = () if winograd else ("winograd",)
+            trials, guesses = agree_on_weights(loaded, hardware, trials, guesses, store, excluded)
     compiler = find_compiler(cc, _architecture(hardware, format)) if kind.needs_compiler else ()
 
     job = Job(loaded, hardware, trials, name, compiler, space_file, guesses)
@@ -232,7 +241,7 @@ def _database_file(db: str | None) -> Path | None:
 
 def _files_read(
     workload: Any,
-    dims: Mapping[str, int],
+    dims: Dims,
     db: str | None,
     space_file: Path | None,
     target: str | None,
@@ -249,13 +258,11 @@ def _files_read(
     return files
 
 
-def _tune_command(
-    workload: Any, dims: Mapping[str, int], db: str | None, given: Setting, winograd: bool
-) -> str:
+def _tune_command(workload: Any, dims: Dims, db: str | None, given: Setting, winograd: bool) -> str:
     if not isinstance(workload, str | os.PathLike):
         return "tuner.tune(workload) with the same options"
     words = ["tuner", "tune", os.fspath(workload), *given.flags]
-    words += [word for name, size in dims.items() for word in ("--dim", f"{name}={size}")]
+    words += [word for each in sizes_of(dims).items() for word in ("--dim", spelled(*each))]
     words += ["--outputs", ",".join(workload.outputs)] if isinstance(workload, CutModel) else []
     words += ["--db", hide_passwords(db)] if db else []
     return shlex.join(words if winograd else [*words, "--no-winograd"])

@@ -6,6 +6,7 @@ from tuner.checking.reference import count_operations
 from tuner.errors import InputError, ScheduleError
 from tuner.exporting.formats import Stage
 from tuner.exporting.job import Job
+from tuner.graph.distinct_tasks import workload_at
 from tuner.system.faults import Fault
 from tuner.system.limits import Limits, Stop
 from tuner.system.workers import Worker
@@ -13,8 +14,10 @@ from tuner.system.workers import Worker
 
 def run_isolated(doing: str, stage: Stage, job: Job, path: Path) -> None:
     """Each stage has a new process, so a check inherits no intrinsic that the file forgot."""
-    steps = job.workload.graph.steps
+    highest = {size.name: size.high for size in job.workload.ranges}
+    steps = workload_at(job.workload, highest).graph.steps
     seconds = sum(2 * Limits().reference(count_operations(step.task)) for step in steps)
+    seconds += Limits().build * len(job.workload.ranged)
     with Worker({"TVM_NUM_THREADS": str(job.target.threads), "TVM_BIND_THREADS": "0"}) as worker:
         try:
             # These two are no fault of the schedule.

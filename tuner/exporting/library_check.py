@@ -3,23 +3,29 @@
 Rounding errors grow through a model, so no one tolerance suits its result. The graph is instead
 walked step by step, each kernel being compared with the reference on the values that really reach
 it. The library's single call must then give those very bits.
+
+With ranges, all that is done at both ends and at odd sizes, and each bucket is run at two more.
 """
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from search_spaces.program import Program
+from search_spaces.ranges.tasks import Sizes
 from tuner.checking.error_bounds import Array, numpy_type
 from tuner.checking.host_arrays import RECHECK_SEED
 from tuner.checking.reference import make_inputs
 from tuner.errors import InputError, ScheduleError
+from tuner.exporting.c_arrays import size_name
 from tuner.exporting.call_plan import data_of
+from tuner.exporting.checked_sizes import ends, odd_inside, within_buckets
 from tuner.exporting.job import Job
+from tuner.exporting.library_kernels import LibraryKernels
 from tuner.exporting.program_check import (
     Built,
     check_tasks,
@@ -35,7 +41,7 @@ from tuner.system.loader import LoadError, SharedObject
 
 
 def check_library(job: Job, path: Path) -> tuple[dict[Tensor, Array], list[Array]] | None:
-    """Returns the inputs of the whole call and its results, unless this machine cannot run it."""
+    """Returns the inputs and the results of the call at `odd_inside`, unless it cannot run here."""
     with path.open("rb") as file:
         try:
             manifest = manifest_of_file(file, path)
@@ -46,14 +52,39 @@ def check_library(job: Job, path: Path) -> tuple[dict[Tensor, Array], list[Array
             raise ScheduleError(str(error).replace(str(path), "the library")) from None
         except LoadError as reason:
             raise ScheduleError(f"the library does not load ({reason})") from None
-    graph, programs = job.workload.graph, job.programs()
-    step = code.symbols[f"{manifest.symbol}_step"]
-    kernels = {name: functools.partial(_run_step, step, name) for name in functions_of(programs)}
-    check_tasks(job, kernels, programs)
+    kernels, ranges = LibraryKernels(job), job.workload.ranges
+    step, programs = code.symbols[f"{manifest.symbol}_step"], kernels.programs
+
+    def functions_at(sizes: Sizes) -> dict[str, Any]:
+        given = [ctypes.c_int64(sizes[size.name]) for size in ranges]
+        names = functions_of(programs)
+        return {name: functools.partial(_run_step, step, name, given) for name in names}
+
+    def check_at(sizes: Sizes) -> tuple[dict[Tensor, Array], list[Array]]:
+        named = {size_name(size): sizes[size.name] for size in ranges}
+        call = functools.partial(library_of(manifest, code.symbols), **named)
+        return _check_graph(kernels.job_at(sizes), functions_at(sizes), programs, call)
+
+    odd = odd_inside(ranges)
+    check_tasks(kernels.job_at(odd), functions_at(odd), programs)
+    for number, kernel in enumerate(kernels.all):
+        for sizes in within_buckets(kernel.buckets, ranges):
+            sized = kernels.job_at(sizes, only=number)
+            task = sized.workload.tasks[number].task
+            built = Built(functions_at(sizes), number, kernel.program)
+            checked_run(sized, built, task, make_inputs(task, RECHECK_SEED))
+    for sizes in ends(ranges):
+        check_at(sizes)
+    return check_at(odd)
+
+
+def _check_graph(
+    job: Job, functions: Any, programs: Sequence[Program], call: Callable[..., Any]
+) -> tuple[dict[Tensor, Array], list[Array]]:
+    graph = job.workload.graph
     inputs = graph_inputs(graph)
-    wanted = walk_steps(job, kernels, programs, inputs)
-    library = library_of(manifest, code.symbols)
-    results = library(*(_misaligned(inputs[tensor]) for tensor in graph.inputs))
+    wanted = walk_steps(job, functions, programs, inputs)
+    results = call(*(_misaligned(inputs[tensor]) for tensor in graph.inputs))
     results = results if isinstance(results, tuple) else (results,)
     for tensor, got, right in zip(graph.outputs, results, wanted, strict=True):
         if got.shape != right.shape or got.tobytes() != right.tobytes():
@@ -64,9 +95,9 @@ def check_library(job: Job, path: Path) -> tuple[dict[Tensor, Array], list[Array
     return inputs, wanted
 
 
-def _run_step(step: Any, function: str, *tensors: Any) -> None:
+def _run_step(step: Any, function: str, sizes: Sequence[Any], *tensors: Any) -> None:
     operands = (ctypes.c_void_p * len(tensors))(*(tensor.data_ptr() for tensor in tensors))
-    if status := step(function.encode(), operands):
+    if status := step(function.encode(), *sizes, operands):
         raise Fault("run_error", CallStatus(status).text)
 
 
@@ -89,7 +120,7 @@ def walk_steps(
 
 
 def graph_inputs(graph: Graph) -> dict[Tensor, Array]:
-    """Each input as the first step that reads it likes it."""
+    """Each input, in order, as the first step that reads it likes it."""
     inputs: dict[Tensor, Array] = {}
     for number, step in enumerate(graph.steps):
         read = {step.tensors[i].storage: i for i in step.task.inputs}
@@ -101,7 +132,7 @@ def graph_inputs(graph: Graph) -> dict[Tensor, Array]:
         if len(graph.steps) > 1 and value.dtype.kind in "iu" and value.itemsize > 2:
             # A later step may use it as an index, and 0 and 1 are within any table.
             inputs[tensor] = np.asarray(np.minimum(np.abs(value), 1))
-    return inputs
+    return {tensor: inputs[tensor] for tensor in graph.inputs}
 
 
 def _misaligned(array: Array) -> Array:

@@ -11,8 +11,11 @@ from search_spaces import ir
 from search_spaces.cpu.hardware import cpu_of
 from search_spaces.cpu.scratch import Scratch
 from search_spaces.ir import PrimFunc
+from search_spaces.ranges.kernel import SIZES
+from search_spaces.sizes import is_ranged, largest
+from tuner.errors import InputError
 from tuner.exporting.arena import round_up
-from tuner.exporting.c_arrays import WARNINGS, c_arrays, for_comment
+from tuner.exporting.c_arrays import WARNINGS, c_arrays, for_comment, size_formula, size_name
 from tuner.exporting.call_plan import CallPlan, Place, TaskCall, size_of
 from tuner.exporting.cpu_features import feature_bits
 from tuner.exporting.job import Job
@@ -44,7 +47,7 @@ class CallMemory:
 
 def interface_values(job: Job, name: str) -> dict[str, Any]:
     """What every template of the library knows: its name, its sizes and its arrays."""
-    sizes: tuple[SizeSpec, ...] = ()
+    sizes = _size_specs(job)
     inputs, outputs = c_arrays(job.workload.graph, ["context", *(size.name for size in sizes)])
     return {
         "name": name,
@@ -77,6 +80,7 @@ class LibrarySources:
             "threads": manifest.threads,
             "feature_bits": feature_bits(cpu_of(job.target)),
             "functions": {name: _operand_types(func) for name, func in self.functions.items()},
+            "takes_sizes": [name for name, func in self.functions.items() if SIZES in func.attrs],
             "plan": self.plan,
             "prepare_reads": manifest.prepare_reads,
             "memory": self._memory(),
@@ -111,6 +115,7 @@ class LibrarySources:
             architecture=cpu.architecture,
             cpu_flags=cpu.required_flags,
             threads=target.threads,
+            sizes=_size_specs(self.job),
         )
 
     def _memory(self) -> CallMemory:
@@ -123,7 +128,7 @@ class LibrarySources:
         for position, tensor in enumerate((*graph.inputs, *graph.outputs)):
             if places[position] in strict:
                 staged[position] = size
-                size += round_up(size_of(tensor), ALIGNMENT)
+                size += round_up(largest(size_of(tensor)), ALIGNMENT)
         return CallMemory(size, staged, self.scratch)
 
     def _read_aligned(self, part: str, calls: Sequence[TaskCall]) -> set[Place]:
@@ -132,10 +137,19 @@ class LibrarySources:
             place
             for call in calls
             for place, param in zip(
-                call.operands, self.functions[function_name(part, call.task)].params, strict=True
+                call.operands, self.functions[function_name(part, call.task)].params, strict=False
             )
             if int(param.ty.data_alignment) > ir.bytes_per_element(ir.dtype_of(param))
         }
+
+
+def _size_specs(job: Job) -> tuple[SizeSpec, ...]:
+    ranges = job.workload.ranges
+    specs = {size_name(size): SizeSpec(size_name(size), size.low, size.high) for size in ranges}
+    if len(specs) < len(ranges):
+        names = " and ".join(size.name for size in ranges)
+        raise InputError(f"the sizes {names} do not all have different names in C; rename one")
+    return tuple(specs.values())
 
 
 def _operand_types(func: PrimFunc) -> list[tuple[tuple[int, ...], Any]]:
@@ -149,5 +163,6 @@ def _specs(tensors: Sequence[Tensor]) -> tuple[ArraySpec, ...]:
         name = tensor.name
         while name in specs:
             name += "_"
-        specs[name] = ArraySpec(name, tuple(map(int, tensor.shape)), tensor.dtype)
+        shape = tuple(size_formula(n) if is_ranged(n) else int(n) for n in tensor.shape)
+        specs[name] = ArraySpec(name, shape, tensor.dtype)
     return tuple(specs.values())

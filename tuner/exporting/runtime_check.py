@@ -22,8 +22,10 @@ from tuner.checking.model.runtimes import (
 from tuner.checking.model.segments import evaluate_graph
 from tuner.checking.reference import count_operations
 from tuner.errors import ScheduleError
+from tuner.exporting.checked_sizes import ends, odd_inside
 from tuner.exporting.job import Job
 from tuner.exporting.program_check import why_not_run
+from tuner.graph.distinct_tasks import workload_at
 from tuner.graph.task_graph import Workload
 from tuner.runtime.library import load
 from tuner.system.faults import Fault
@@ -45,7 +47,12 @@ def compare_export(job: Job, draft: Path) -> RuntimeVerdict:
     """Compares what a format has written to `draft`. Raises ScheduleError on a mismatch."""
     libraries = draft.glob("*.so") if draft.is_dir() else [draft] * (draft.suffix == ".so")
     runs_here = job.target.cpu is not None and why_not_run(job.target) is None
-    return compare_model(job.workload, next(iter(libraries), None) if runs_here else None)
+    library, ranges = next(iter(libraries), None) if runs_here else None, job.workload.ranges
+    # The library's own check has covered the upper end, where the runtime would take long.
+    for sizes in ends(ranges)[:1]:
+        compare_model(workload_at(job.workload, sizes), library, sizes)
+    sizes = odd_inside(ranges)
+    return compare_model(workload_at(job.workload, sizes), library, sizes)
 
 
 def compare_model(
@@ -75,10 +82,10 @@ def compare_model(
         return RuntimeVerdict(runtime.name)
 
 
-def compare_reading(
-    workload: Workload, seconds: float, sizes: Mapping[str, int] | None = None
-) -> None:
+def compare_reading(workload: Workload, seconds: float) -> None:
     """Raises ScheduleError if `seconds` are enough to show that the model was misread."""
+    sizes = odd_inside(workload.ranges)
+    workload = workload_at(workload, sizes)
     if _suffix(workload) not in RUNTIMES or _operations(workload) > _MOST_OPERATIONS:
         return
     tensors = {tensor.storage for step in workload.graph.steps for tensor in step.tensors}

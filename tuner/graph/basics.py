@@ -23,7 +23,7 @@ from tuner.graph.formulas import (
     reduce,
 )
 from tuner.graph.network import Network
-from tuner.graph.shapes import Window, axes_within, window_positions
+from tuner.graph.shapes import Span, Window, axes_within, broadcast, window_positions
 
 
 def pointwise(
@@ -40,7 +40,7 @@ def pointwise(
     """
     # A parameter of one number has an axis, which must not become one of the result.
     shapes = [ir.shape_of(t) for t in tensors if not network.is_single_parameter(t)]
-    shape = np.broadcast_shapes(*shapes)
+    shape = broadcast(*shapes)
 
     def element(tensor: Buffer, at: Sequence[Expr]) -> Expr:
         if as_relax and not network.is_single_parameter(tensor):
@@ -137,15 +137,14 @@ def pad(network: Network, x: Buffer, amounts: Sequence[Sequence[int]], fill: flo
     return network.add(*stages, keep_order=True) if stages else x
 
 
-def take_ranges(network: Network, x: Buffer, ranges: Sequence[range]) -> Buffer:
-    shape = ir.shape_of(x)
-    if all(taken == range(extent) for taken, extent in zip(ranges, shape, strict=True)):
+def take_spans(network: Network, x: Buffer, spans: Sequence[Span]) -> Buffer:
+    if all(span == Span(0, extent) for span, extent in zip(spans, ir.shape_of(x), strict=True)):
         return x
 
     def element(*at: Expr) -> Expr:
-        return load(x, [i * taken.step + taken.start for i, taken in zip(at, ranges, strict=True)])
+        return load(x, [i * span.step + span.start for i, span in zip(at, spans, strict=True)])
 
-    return network.add(compute("slice", numbered([len(taken) for taken in ranges]), element))
+    return network.add(compute("slice", numbered([span.count for span in spans]), element))
 
 
 def concat(network: Network, parts: Sequence[Buffer], axis: int) -> Buffer:

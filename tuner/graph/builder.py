@@ -12,20 +12,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 from tvm import tirx
 
 from search_spaces.ir import Buffer, Expr
-from search_spaces.sizes import is_ranged
+from search_spaces.ranges.tasks import size_variables
+from search_spaces.sizes import NeedsOneSize, SizeRange, is_ranged, ranges_in
 from search_spaces.stages import Reducer, Stage
 from tuner.graph.errors import require
-from tuner.graph.formulas import compute, new_buffer, numbered, reduce
+from tuner.graph.formulas import INDEX, compute, index, literal, new_buffer, numbered, reduce
 from tuner.graph.integer.scales import Array
 from tuner.graph.memory import check_fits_memory
 from tuner.graph.operator_graph import OperatorGraph, OperatorNode
 from tuner.graph.operators.base import Operator
 from tuner.graph.operators.general import Elementwise, Formula
 from tuner.graph.operators.movement import Reshape, Slice, Transpose
-from tuner.graph.shapes import Extent, Shape, ValueType, axes_within, fixed
+from tuner.graph.shapes import Extent, Shape, Span, ValueType, axes_within
+from tuner.graph.size_values import MOST_SIZES, evaluate_sizes
 
 
 class GraphBuilder:
@@ -42,6 +45,9 @@ class GraphBuilder:
         # The nodes that depend on no input, and what `data_of` has worked out from them.
         self._constant_nodes: dict[Buffer, OperatorNode] = {}
         self._known: dict[Buffer, Array] = {}
+        # The values that depend on ranges and on no input, and the elements of the small ones.
+        self._ranges_behind: dict[Buffer, list[SizeRange]] = {}
+        self._sizes: dict[Buffer, Array] = {}
 
     def input(self, name: str, shape: Sequence[Extent], dtype: str) -> Buffer:
         value = self._value(name, ValueType(tuple(shape), dtype), f"input {name}")
@@ -59,6 +65,22 @@ class GraphBuilder:
         self._parameters.add(value := self.constant(np.atleast_1d(array)))
         return value
 
+    def sizes(self, values: ArrayLike, dtype: str = INDEX) -> Buffer:
+        """A small tensor of extents, such as a shape. It is a constant unless one is ranged."""
+        array = np.array(values, object)
+        if not is_ranged(*array.flat):
+            return self.constant(array.astype(dtype))
+
+        def element(*at: Expr) -> Expr:
+            value = literal(array.flat[0], dtype)
+            for place in list(np.ndindex(array.shape))[1:]:
+                is_there = tirx.all(*(tirx.EQ(i, index(n)) for i, n in zip(at, place, strict=True)))
+                value = tirx.Select(is_there, literal(array[place], dtype), value)
+            return value
+
+        self._sizes[tensor := self.compute("sizes", array.shape, element)] = array
+        return tensor
+
     def add(self, operator: Operator, *operands: Buffer) -> Buffer:
         """Raises Malformed or Unsupported if the operator cannot take these operands."""
         (result,) = self.add_with_results(operator, *operands)
@@ -69,9 +91,19 @@ class GraphBuilder:
         kind = type(operator).__name__
         types = inferred if isinstance(inferred, list) else [inferred]
         results = [self._value(kind.lower(), each, f"the operator {kind}") for each in types]
-        self._nodes.append(node := OperatorNode(operator, operands, tuple(results)))
-        if all(map(self.is_constant, operands)):
-            self._constant_nodes |= dict.fromkeys(results, node)
+        node = OperatorNode(operator, operands, tuple(results))
+        if all(self.is_constant(x) or x in self._ranges_behind for x in operands):
+            if (worked_out := self._as_sizes(node, types)) is not None:
+                return worked_out
+            own = size_variables(
+                [results, operator.stage.value if isinstance(operator, Formula) else []]
+            )
+            behind = (size for x in operands for size in self._ranges_behind.get(x, ()))
+            if ranges := ranges_in([*own.values(), *behind]):
+                self._ranges_behind |= dict.fromkeys(results, ranges)
+            else:
+                self._constant_nodes |= dict.fromkeys(results, node)
+        self._nodes.append(node)
         return results
 
     def label(self, origin: str, tensors: Mapping[str, Buffer]) -> None:
@@ -113,6 +145,20 @@ class GraphBuilder:
                 return None
         return self._known.get(value)
 
+    def sizes_of(self, value: Buffer) -> Array | None:
+        """Like `data_of`, but the elements may be ranged sizes, in an array of objects.
+
+        Raises NeedsOneSize for a value that depends only on ranges, but not by a plain formula.
+        """
+        if value in self._ranges_behind and value not in self._sizes:
+            self.require_no_ranges(value)
+        return self._sizes[value] if value in self._sizes else self.data_of(value)
+
+    def require_no_ranges(self, value: Buffer) -> None:
+        """Raises NeedsOneSize if the value would be a constant with a number for each range."""
+        if value in self._ranges_behind:
+            raise NeedsOneSize(sum(self._ranges_behind[value]))
+
     def elementwise(
         self, name: str, formula: Callable[..., Expr], *operands: Buffer, as_relax: bool = False
     ) -> Buffer:
@@ -150,6 +196,8 @@ class GraphBuilder:
         """One extent may be -1, for what is left."""
         extents = [n if is_ranged(n) else int(n) for n in shape]
         size, known = math.prod(self.shape(x)), math.prod(n for n in extents if n != -1)
+        if -1 in extents and is_ranged(left := size % (known or 1)):
+            raise NeedsOneSize(left)
         return self.add(Reshape(tuple(size // (known or 1) if n == -1 else n for n in extents)), x)
 
     def transpose(self, x: Buffer, axes: Sequence[int]) -> Buffer:
@@ -157,21 +205,31 @@ class GraphBuilder:
 
     def take_block(self, x: Buffer, starts: Sequence[int], sizes: Sequence[int]) -> Buffer:
         """A size of -1 takes the rest of its axis."""
-        shape = fixed(self.shape(x))
+        shape = self.shape(x)
         require(
             len(starts) == len(sizes) == len(shape), f"its bounds do not suit the shape {shape}"
         )
         ranges = [
-            range(start, extent if size == -1 else start + size)
+            Span.between(start, extent if size == -1 else start + size)
             for start, size, extent in zip(starts, sizes, shape, strict=True)
         ]
         return self.add(Slice(tuple(ranges)), x)
 
+    def _as_sizes(self, node: OperatorNode, types: Sequence[ValueType]) -> list[Buffer] | None:
+        """The results of arithmetic on shapes, worked out at once. None for any other node."""
+        counts = [math.prod(kind.shape) for kind in types]
+        is_small = not is_ranged(*counts) and max(counts) <= MOST_SIZES
+        if not is_small or not any(x in self._sizes for x in node.operands):
+            return None
+        arrays = [self._sizes[x] if x in self._sizes else self.data_of(x) for x in node.operands]
+        known = [array for array in arrays if array is not None]
+        found = evaluate_sizes(node, known) if len(known) == len(arrays) else None
+        return found and [self.sizes(x, kind.dtype) for x, kind in zip(found, types, strict=True)]
+
     def _value(self, name: str, kind: ValueType, what: str) -> Buffer:
         value = new_buffer(name, kind.shape, kind.dtype)
         self._types[value] = kind
-        if not is_ranged(*kind.shape):
-            check_fits_memory(what, [value])
-            if 0 in kind.shape:
-                self._known[value] = np.empty(fixed(kind.shape), kind.dtype)
+        check_fits_memory(what, [value])
+        if 0 in kind.shape and not is_ranged(*kind.shape):
+            self._known[value] = np.empty(kind.shape, kind.dtype)
         return value

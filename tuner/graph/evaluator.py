@@ -56,6 +56,7 @@ class Evaluator(ABC, Generic[Value]):
 
 def take(array: NDArray[Any], at: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Both arms of a condition are evaluated, and the one not taken may be out of range."""
+    array = array if array.size else np.zeros([n or 1 for n in array.shape], array.dtype)
     inside = zip(at, array.shape, strict=True)
     return array[tuple(np.clip(index.astype(np.intp), 0, n - 1) for index, n in inside)]
 

@@ -13,6 +13,7 @@ import tvm_ffi
 from tvm import tirx
 
 from search_spaces import ir
+from search_spaces.size_expressions import range_of
 from search_spaces.task import Task
 
 VERSION = 1
@@ -91,6 +92,8 @@ class _Writer:
         return repr(node)
 
     def _write_variable(self, var: ir.Var) -> str:
+        if range_of(var) is not None:  # such a task is never stored, but it is told from others
+            return str(var.name)
         if var in self._numbers:
             return f"%{self._numbers[var]}"
         number = self._numbers[var] = len(self._numbers)

@@ -10,6 +10,7 @@ from tvm import tirx
 from search_spaces import ir
 from search_spaces.inlining import cast_depth
 from search_spaces.ir import Expr
+from search_spaces.sizes import largest
 from search_spaces.stages import Stage, map_loads
 from tuner.graph import patterns
 from tuner.graph.formulas import INDEX
@@ -60,7 +61,7 @@ def collapsed(group: list[Stage]) -> list[Stage]:
 def inlined_if_free(producer: Stage, reader: Stage) -> Stage | None:
     """None if the reader would then compute a costly element more than once."""
     first, *others = [e for e in reader.loads if e.source.same_as(producer.buffer)]
-    is_repeated = patterns.points(reader) > patterns.points(producer) or not all(
+    is_repeated = largest(patterns.points(reader)) > largest(patterns.points(producer)) or not all(
         tvm_ffi.structural_equal(first.indices, other.indices) for other in others
     )
     if is_repeated and not _is_cheap(producer.value):

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
 from tvm import tirx
 
 from search_spaces import ir
@@ -13,7 +12,7 @@ from search_spaces.stages import Reducer, Stage
 from tuner.graph import loop_nests
 from tuner.graph.formulas import broadcast_load, compute, literal, load, numbered, reduce
 from tuner.graph.network import Network
-from tuner.graph.shapes import Window
+from tuner.graph.shapes import Window, broadcast
 
 # An image with no more channels than this is read where it lies: there is nothing to vectorize.
 FEW_CHANNELS = 4
@@ -39,7 +38,7 @@ def convolution(
 def matmul(network: Network, a: Buffer, b: Buffer) -> Buffer:
     """NumPy's matmul. The rows of a whole batch meet one matrix in a single product."""
     left, right = ir.shape_of(a), ir.shape_of(b)
-    batch = np.broadcast_shapes(left[:-2], right[:-2])
+    batch = broadcast(left[:-2], right[:-2])
     shape = (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
     left = left if len(left) > 1 else (1, *left)
     right = right if len(right) > 1 else (*right, 1)
@@ -48,11 +47,11 @@ def matmul(network: Network, a: Buffer, b: Buffer) -> Buffer:
 
     def without_unit_batch(full: Sequence[int]) -> list[int]:
         leading = [1] * (len(batch) + 2 - len(full)) + list(full[:-2])
-        return [n for n, whole in zip(leading, batch, strict=True) if whole > 1] + list(full[-2:])
+        return [n for n, whole in zip(leading, batch, strict=True) if whole != 1] + list(full[-2:])
 
     a = network.reshape(a, without_unit_batch(left))
     b = network.reshape(b, without_unit_batch(right))
-    product = loop_nests.matmul(a, b, [extent for extent in batch if extent > 1])
+    product = loop_nests.matmul(a, b, [extent for extent in batch if extent != 1])
     return network.reshape(network.add(product, keep_order=True), shape)
 
 

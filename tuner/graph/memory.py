@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable
 
 from search_spaces import ir
+from search_spaces.sizes import largest
 from tuner.errors import InputError
 from tuner.system.machine import total_memory
 
 
 def check_fits_memory(what: str, buffers: Iterable[ir.Buffer]) -> None:
     needed = sum(math.prod(ir.shape_of(b)) * ir.bytes_per_element(ir.dtype_of(b)) for b in buffers)
-    require_bytes(what, needed, "for its tensors")
+    require_bytes(what, largest(needed), "for its tensors")
 
 
 def require_bytes(what: str, needed: int, purpose: str) -> None:

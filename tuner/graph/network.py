@@ -18,10 +18,13 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr, PrimFunc
+from search_spaces.ranges.tasks import size_variables
+from search_spaces.sizes import largest
 from search_spaces.stages import Stage, map_loads
 from tuner.graph import layout, patterns
 from tuner.graph.folding import fold_function, fold_stage
 from tuner.graph.formulas import INDEX, compute, index, literal, load, new_buffer, numbered
+from tuner.graph.index_formulas import IndexFormulas, depends_on_ranges
 from tuner.graph.layout import TensorPlacement
 from tuner.graph.memory import check_fits_memory
 from tuner.graph.stage_graph import OpaqueCall, StageGraph
@@ -33,6 +36,7 @@ class Network:
     def __init__(self) -> None:
         self._flow = StageGraph()
         self._folds = True
+        self._formulas = IndexFormulas()
         self._placements: dict[Buffer, TensorPlacement] = {}
         self._parameters: set[Buffer] = set()
         self._seen: dict[int, list[tuple[Any, Buffer]]] = {}
@@ -68,6 +72,8 @@ class Network:
     def transpose(self, tensor: Buffer, axes: Sequence[int]) -> Buffer:
         if (data := self.data_of(tensor)) is not None:
             return self.constant(data.transpose(axes))
+        if formula := self._formulas.transposed(tensor, axes):
+            return self.add(formula)
         source, shape = self._placement(tensor), ir.shape_of(tensor)
         order = tuple(list(axes).index(axis) for axis in source.order)
         return self._placed(TensorPlacement(source.buffer, order), [shape[axis] for axis in axes])
@@ -77,6 +83,8 @@ class Network:
             return self.constant(data.reshape(shape))
         if 0 in shape:
             return self.constant(np.empty(shape, ir.dtype_of(tensor)))
+        if formula := self._formulas.reshaped(tensor, shape):
+            return self.add(formula)
         source = self._placement(tensor)
         order = layout.order_after_reshape(source, ir.shape_of(tensor), shape)
         if order is None:
@@ -99,7 +107,8 @@ class Network:
         if all(0 in ir.shape_of(param) for param in written):
             return [self.constant(np.empty(ir.shape_of(p), ir.dtype_of(p))) for p in written]
         data = [self._flow.data[tensor] for tensor in arguments if tensor in self._flow.data]
-        if len(data) == len(arguments) and not _calls_foreign_code(func):
+        is_constant = len(data) == len(arguments) and not size_variables([written, func.body])
+        if is_constant and not _calls_foreign_code(func):
             return [self.constant(array) for array in fold_function(func, data)]
         results = [new_buffer(p.name, ir.shape_of(p), ir.dtype_of(p)) for p in written]
         sources = tuple(map(self.row_major, arguments))
@@ -123,13 +132,14 @@ class Network:
             self._folds = True
 
     def _add(self, stage: Stage, keep_order: bool) -> None:
-        stage = replace(stage, value=self._normal_form(stage.value))
+        stage = self._formulas.inlined(replace(stage, value=self._normal_form(stage.value)))
         check_fits_memory(f"the operator {stage.name}", [stage.buffer])
         is_empty = patterns.points(stage) == 0
         is_constant = all(source in self._flow.data for source in stage.sources)
-        if is_empty or (is_constant and self._folds):
+        if is_empty or (is_constant and self._folds and not depends_on_ranges(stage)):
             self._flow.data[stage.buffer] = fold_stage(stage, self._flow.data)
         elif keep_order or is_constant:
+            self._formulas.note(stage)
             self._flow.nodes.append(replace(stage, value=map_loads(stage.value, self._stored_load)))
         elif patterns.is_transposition(stage):
             self._placements[stage.buffer] = self._transposed(stage)
@@ -164,7 +174,7 @@ class Network:
     def _order_for(self, stage: Stage) -> tuple[int, ...]:
         def weight(element: Expr) -> tuple[int, bool]:
             order = self._placement(element.source).order
-            return patterns.elements(element.source), list(order) != sorted(order)
+            return largest(patterns.elements(element.source)), list(order) != sorted(order)
 
         main = max((e for e in stage.loads if e.source not in self._flow.data), key=weight)
         return layout.order_following(stage, main, self._placement(main.source))
@@ -201,7 +211,7 @@ class Network:
 def _within(at: Expr, extent: int) -> Expr:
     """An index that comes from data is clamped, so that no input can read outside a table."""
     if isinstance(at, tirx.IntImm):
-        return index(min(max(int(at), 0), extent - 1))
+        return index(min(max(int(at), 0), largest(extent) - 1))
     if not ir.loads_in(at):
         return at
     wide = at if ir.dtype_of(at) == INDEX else tirx.Cast(INDEX, at)

@@ -8,6 +8,7 @@ import tvm
 from search_spaces import ir
 from search_spaces.analysis import is_contraction
 from search_spaces.ir import Buffer, Expr
+from search_spaces.sizes import largest
 from search_spaces.stages import Stage
 
 
@@ -83,8 +84,10 @@ def matching_runs(before: Sequence[int], after: Sequence[int]) -> list[tuple[lis
     runs = []
     while left:
         old, new = [left.pop(0)], [right.pop(0)]
-        while gap := math.prod(before[i] for i in old) - math.prod(after[i] for i in new):
-            if gap < 0:
+        while (had := math.prod(before[i] for i in old)) != (
+            has := math.prod(after[i] for i in new)
+        ):
+            if largest(had) < largest(has):
                 old.append(left.pop(0))
             else:
                 new.append(right.pop(0))

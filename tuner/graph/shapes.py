@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from search_spaces.ir import Expr
-from search_spaces.sizes import bounds_of
+from search_spaces.sizes import bounds_of, is_ranged, larger
 from tuner.graph.errors import Malformed, require
 
 #: A number, or a `search_spaces.sizes.RangedSize`, which computes like one.
@@ -25,6 +26,30 @@ class ValueType:
 
     shape: Shape
     dtype: str
+
+
+@dataclass(frozen=True)
+class Span:
+    """Evenly spaced indices along an axis: a `range` whose start and length may be ranged sizes."""
+
+    start: Extent
+    count: Extent
+    step: int = 1
+
+    @classmethod
+    def between(cls, start: Extent, stop: Extent, step: int = 1) -> "Span":
+        return cls(start, larger(-((start - stop) // step), 0), step)
+
+    @classmethod
+    def of(cls, indices: "range | Span") -> "Span":
+        return (
+            indices if isinstance(indices, Span) else cls(indices.start, len(indices), indices.step)
+        )
+
+    def lies_in(self, extent: Extent) -> bool:
+        last = self.start + (self.count - 1) * self.step
+        first, last = (self.start, last) if self.step > 0 else (last, self.start)
+        return self.count != 0 and first >= 0 and last < extent
 
 
 def fixed(extents: Iterable[Extent]) -> tuple[int, ...]:
@@ -96,6 +121,8 @@ def window_positions(shape: Shape, windows: Sequence[Window]) -> list[int]:
 def window_counts(shape: Shape, windows: Sequence[Window]) -> NDArray[np.int64]:
     """How many pixels of an image each window holds: one number, if all hold the same."""
     counts, sizes = [], window_positions(shape, windows)
+    if is_ranged(*shape[1:-1]) and not any(w.before or w.after for w in windows):
+        return np.array([math.prod(w.taps for w in windows)])
     for w, extent, size in zip(windows, fixed(shape[1:-1]), sizes, strict=True):
         start = np.arange(size) * w.stride - w.before
         first, stop = -(start // w.dilation), -((start - extent) // w.dilation)

@@ -7,6 +7,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from db.records import SourceRecord, WorkloadRecord
+from search_spaces.ranges.buckets import Bucket
+from search_spaces.sizes import SizeRange
 from search_spaces.task import Task
 from tuner.graph.operator_graph import OperatorGraph
 
@@ -58,10 +60,26 @@ class DistinctTask:
 
 
 @dataclass(frozen=True, eq=False)
+class RangedTask:
+    """A task that depends on ranges, and the steps that call it or its equal.
+
+    `tuned` has the workload_id of the ordinary task that is tuned for each bucket. A task that is
+    no list of stages has none, and runs as it is written.
+    """
+
+    task: Task
+    label: str
+    steps: tuple[Step, ...]
+    buckets: tuple[Bucket, ...]
+    tuned: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Workload:
     """What the user gave, cut into tasks. A spec or a lone function has no `operators`.
 
-    `path` is the file that it was read from, if any.
+    `path` is the file that it was read from, if any. With ranges, the shapes in `graph` hold ranged
+    sizes, while `tasks` are still ordinary ones: each of `ranged` is there at a few sizes.
     """
 
     source: SourceRecord
@@ -69,6 +87,8 @@ class Workload:
     tasks: tuple[DistinctTask, ...]
     operators: OperatorGraph | None = None
     path: Path | None = None
+    ranged: tuple[RangedTask, ...] = ()
+    ranges: tuple[SizeRange, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers need only the tasks, and the operators would bring the weights a second time."""

@@ -1,7 +1,6 @@
 """Writes the report of a database."""
 
 import importlib.util
-from collections.abc import Mapping
 from pathlib import Path
 
 from db import open_store
@@ -9,6 +8,7 @@ from db.location import File, parse_location
 from tuner.database import resolve_filter
 from tuner.errors import InputError
 from tuner.system.output import check_output, replacing
+from tuner.workloads.dims import Dims
 
 
 def write_report(
@@ -19,7 +19,7 @@ def write_report(
     target: str | None = None,
     device: str | None = None,
     threads: int | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
 ) -> tuple[int, int]:
     """Returns how many tasks and trials it shows. The filters are those of `tuner db`."""
     if importlib.util.find_spec("matplotlib") is None:

@@ -3,28 +3,40 @@
 An export's NAME.py is made of manifest.py and this file, so both import nothing else of ours.
 """
 
+import ast
+import bisect
 import ctypes
+import functools
 import importlib
 import math
-from collections.abc import Callable, Mapping
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tuner.errors import InputError, TunerError
-from tuner.runtime.manifest import ALIGNMENT, ArraySpec, CallStatus, Manifest
+from tuner.runtime.manifest import ALIGNMENT, ArraySpec, CallStatus, Manifest, SizeSpec
 
 Array = NDArray[Any]
 Entry = Callable[..., int]
 # The quickest way from an array to a pointer: a third of the time of `array.ctypes.data`.
 _pointer_to: Callable[[Any], Any] = (ctypes.c_char * 0).from_buffer
 _BYTE = np.dtype(np.uint8)
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+}
 
 
 def library_of(manifest: Manifest, symbols: ctypes.CDLL) -> "Library":
     prepare, run = (symbols[f"{manifest.symbol}_{part}"] for part in ("prepare", "run"))
-    return Library(manifest, prepare, run, {})
+    return (RangedLibrary if manifest.sizes else Library)(manifest, prepare, run, {})
 
 
 class Library:
@@ -38,14 +50,8 @@ class Library:
     ) -> None:
         if any(spec.dtype not in np.sctypeDict for spec in (*manifest.inputs, *manifest.outputs)):
             importlib.import_module("ml_dtypes")  # teaches NumPy names such as bfloat16
-        self._manifest, self._prepare, self._run = manifest, prepare, run
-        self._bound = bound
-        self._free = [
-            (position, spec.shape, np.dtype(spec.dtype))
-            for position, spec in enumerate(manifest.inputs)
-            if position not in bound
-        ]
-        self._results = [(spec.shape, np.dtype(spec.dtype), _size(spec)) for spec in self.outputs]
+        self._prepare, self._run, self._bound = prepare, run, bound
+        self._take_shapes(manifest)
         # The arguments that stay the same: the state, then a pointer or None for each input.
         self._fixed: list[Any] = [None] * (1 + len(manifest.inputs))
         for position, array in bound.items():
@@ -64,6 +70,11 @@ class Library:
         return self._manifest.outputs
 
     @property
+    def sizes(self) -> tuple[SizeSpec, ...]:
+        """The `name`, `low` and `high` of each size that may differ from call to call."""
+        return self._manifest.sizes
+
+    @property
     def threads(self) -> int:
         return self._manifest.threads
 
@@ -79,9 +90,9 @@ class Library:
             spec = specs[unbound[name]]
             copy = bound[unbound[name]] = _aligned(_size(spec)).view(spec.dtype).reshape(spec.shape)
             copy[...] = _checked(value, spec)
-        return Library(self._manifest, self._prepare, self._run, bound)
+        return type(self)(self._manifest, self._prepare, self._run, bound)
 
-    def __call__(self, /, *arrays: Array, **named: Array) -> Any:
+    def __call__(self, /, *arrays: Array, **named: Any) -> Any:
         """Returns a new array, or a tuple of them if there are several outputs."""
         # Kernels may take only microseconds, so the usual path here calls no Python function.
         if named or len(arrays) != len(self._free):
@@ -111,6 +122,16 @@ class Library:
     def __repr__(self) -> str:
         return f"<Library ({_listed(self.inputs)}) -> {_listed(self.outputs)}>"
 
+    def _take_shapes(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._free = [
+            (position, spec.shape, np.dtype(spec.dtype))
+            for position, spec in enumerate(manifest.inputs)
+            if position not in self._bound
+        ]
+        fixed = () if manifest.sizes else self.outputs
+        self._results = [(spec.shape, np.dtype(spec.dtype), _size(spec)) for spec in fixed]
+
     def _fill_state(self, args: list[Any]) -> None:
         args[0] = _pointer(_aligned(self._manifest.state_bytes))
         if status := self._prepare(*args):
@@ -128,6 +149,91 @@ class Library:
         else:
             return (*arrays, *(named[name] for name in rest))
         raise InputError(f"the library {cause}; pass {_listed(self.inputs) or 'nothing'}")
+
+
+class RangedLibrary(Library):
+    """A library whose sizes may differ from call to call.
+
+    It reads them from the shapes of the arrays. One that no shape shows is a keyword argument.
+    """
+
+    def __init__(
+        self, manifest: Manifest, prepare: Entry, run: Entry, bound: Mapping[int, Array]
+    ) -> None:
+        super().__init__(manifest, prepare, run, bound)
+        self._for_shapes = functools.lru_cache(1024)(self._at_shapes)
+
+    def __call__(self, /, *arrays: Array, **named: Any) -> Any:
+        given = tuple(
+            (size.name, _whole(size.name, named.pop(size.name)))
+            for size in self.sizes
+            if size.name in named and np.ndim(named[size.name]) == 0
+        )
+        if named or len(arrays) != len(self._free):
+            arrays = self._in_order(arrays, named)
+        return self._for_shapes(tuple(map(np.shape, arrays)), given)(*arrays)
+
+    def _at_shapes(
+        self, shapes: tuple[tuple[int, ...], ...], given: tuple[tuple[str, int], ...]
+    ) -> Library:
+        """This library with fixed sizes. It shares the packed constants."""
+        sizes = self._sizes_from(shapes, dict(given))
+        inputs, outputs = (
+            tuple(replace(s, shape=tuple(_extent(n, sizes) for n in s.shape)) for s in specs)
+            for specs in (self._manifest.inputs, self._manifest.outputs)
+        )
+        values, run = [ctypes.c_int64(sizes[size.name]) for size in self.sizes], self._run
+        fixed = object.__new__(Library)
+        vars(fixed).update(vars(self), _run=lambda state, *arrays: run(state, *values, *arrays))
+        fixed._take_shapes(replace(self._manifest, inputs=inputs, outputs=outputs, sizes=()))
+        return fixed
+
+    def _sizes_from(self, shapes: Sequence[Sequence[int]], sizes: dict[str, int]) -> dict[str, int]:
+        shown: dict[str, int] = {}
+        for spec, shape in zip(self.inputs, shapes, strict=True):
+            if len(shape) != len(spec.shape):
+                raise InputError(f"{spec.name} has shape {shape}; pass {_listed((spec,))}")
+            shown = {f: n for f, n in zip(spec.shape, shape, strict=True) if type(f) is str} | shown
+        sizes = {size.name: shown[size.name] for size in self.sizes if size.name in shown} | sizes
+        for size in self.sizes:
+            for formula, extent in shown.items():
+                if set(re.findall(r"[a-z]\w*", formula)) - set(sizes) == {size.name}:
+                    sizes[size.name] = _solved(formula, extent, size, sizes)
+            span = f"{size.low} to {size.high}"
+            if size.name not in sizes:
+                raise InputError(f"no shape shows {size.name}; pass {size.name}=N, from {span}")
+            if not size.low <= sizes[size.name] <= size.high:
+                raise InputError(
+                    f"{size.name} is {sizes[size.name]}, and the library takes {span}; "
+                    "export it with a wider range"
+                )
+        return sizes
+
+
+def _extent(extent: int | str, sizes: Mapping[str, int]) -> int:
+    def value(node: Any) -> int:
+        if isinstance(node, ast.BinOp):
+            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+        if isinstance(node, ast.UnaryOp):
+            return -value(node.operand)
+        return sizes[node.id] if isinstance(node, ast.Name) else node.value
+
+    return value(ast.parse(extent, mode="eval").body) if isinstance(extent, str) else extent
+
+
+def _solved(formula: str, extent: int, size: SizeSpec, known: Mapping[str, int]) -> int:
+    """The least size at which a formula, which grows with it, reaches the extent."""
+    every = range(size.high + 1)
+    return bisect.bisect_left(
+        every, extent, key=lambda n: _extent(formula, {**known, size.name: n})
+    )
+
+
+def _whole(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InputError(f"{name} is {value!r}; pass a whole number") from None
 
 
 def _checked(value: Any, spec: ArraySpec) -> Array:
@@ -168,4 +274,6 @@ def _size(spec: ArraySpec) -> int:
 
 
 def _listed(specs: tuple[ArraySpec, ...]) -> str:
-    return ", ".join(f"{spec.name}: {spec.dtype}{list(spec.shape)}" for spec in specs)
+    return ", ".join(
+        f"{spec.name}: {spec.dtype}[{', '.join(map(str, spec.shape))}]" for spec in specs
+    )

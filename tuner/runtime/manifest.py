@@ -7,7 +7,7 @@ import struct
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from tuner.errors import InputError
 
@@ -52,10 +52,13 @@ class SizeSpec:
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """The name, shape and element type of one input or output."""
+    """The name, shape and element type of one input or output.
+
+    An extent that depends on the library's sizes is their formula, such as `past+seq`.
+    """
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: str
 
 

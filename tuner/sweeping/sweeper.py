@@ -20,6 +20,7 @@ from tuner.system.output import check_folder, filling
 from tuner.system.paths import expand_home
 from tuner.tuning import session
 from tuner.tuning.summary import TuneResult
+from tuner.workloads.dims import Dims
 
 PLOT = "pareto.svg"
 _DEFAULT_TRIALS = 12
@@ -37,7 +38,7 @@ def sweep(
     designs: int = 32,
     db: str | Path | None = None,
     seed: int | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
     output: str | Path | None = None,
     progress: Callable[[DesignResult], None] | None = None,
 ) -> SweepResult:

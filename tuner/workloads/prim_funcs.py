@@ -1,4 +1,4 @@
-"""Takes in a PrimFunc that the user wrote, and gives it static sizes."""
+"""Takes in a PrimFunc that the user wrote, and gives it its sizes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +7,9 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import PrimFunc, Var
+from search_spaces.ranges.tasks import with_values
+from search_spaces.size_expressions import size_of
+from search_spaces.sizes import largest
 from search_spaces.task import Task
 from tuner.errors import InputError
 from tuner.graph.formulas import INDEX
@@ -18,14 +21,14 @@ def task_of_prim_func(func: PrimFunc, dims: Mapping[str, int], where: str) -> Ta
     check_dims_match(where, [str(symbol.name) for symbol in symbols], dims)
     marked = [int(position) for position in (func.attrs or {}).get("layout_free_buffers", [])]
     buffers = [i for i, param in enumerate(func.params) if ir.is_buffer(param)]
-    static = _with_sizes(func, {symbol: dims[str(symbol.name)] for symbol in symbols})
+    static = with_values(func, {symbol: dims[str(symbol.name)] for symbol in symbols})
     for param in static.params:
         if not ir.is_buffer(param):
             raise InputError(
                 f"{where}: parameter {param.name} is not a buffer; pass it as a T.Buffer, "
                 "or write its value into the function"
             )
-        if min(ir.shape_of(param), default=1) < 1:
+        if any(largest(extent) < 1 for extent in ir.shape_of(param)):
             raise InputError(f"{where}: {param.name} has no elements; make each size at least 1")
     task = Task.of(static, [buffers.index(i) for i in marked if i in buffers])
     if not task.outputs:
@@ -44,11 +47,11 @@ def with_shapes(
     """The function for buffers of these shapes, and these values of its other parameters."""
     buffers = [param for param in func.params if ir.is_buffer(param)]
     others = [param for param in func.params if not ir.is_buffer(param)]
-    sizes = dict(zip(others, scalars, strict=False))
+    sizes = dict(zip(others, map(size_of, scalars), strict=False))
     for buffer, shape in zip(buffers, shapes, strict=True):
         pairs = zip(buffer.shape, shape, strict=True)
         sizes |= {extent: size for extent, size in pairs if isinstance(extent, tirx.Var)}
-    return _with_sizes(func, sizes)
+    return with_values(func, sizes)
 
 
 def _symbols(func: PrimFunc) -> list[Var]:
@@ -60,13 +63,3 @@ def _symbols(func: PrimFunc) -> list[Var]:
         elif isinstance(param.ty, tvm.ir.PrimType) and ir.dtype_of(param) in ("int32", INDEX):
             found.append(param)
     return list(dict.fromkeys(found))
-
-
-def _with_sizes(func: PrimFunc, sizes: Mapping[Var, int]) -> PrimFunc:
-    if not sizes:
-        return func
-    literals = {var: tirx.IntImm(ir.dtype_of(var), int(size)) for var, size in sizes.items()}
-    # Only parameters can be specialized, so the sizes become parameters first.
-    hidden = [var for var in sizes if var not in set(func.params)]
-    opened = tirx.PrimFunc([*func.params, *hidden], func.body, func.ret_type, func.attrs)
-    return opened.specialize(literals)

@@ -1,18 +1,18 @@
 """Tells which workload the user means, without TVM and without running or parsing a file."""
 
 import hashlib
-import numbers
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tuner.errors import InputError
 from tuner.system.paths import expand_home
+from tuner.workloads.dims import Dims, sizes_of, spelled
 from tuner.workloads.formats import FORMATS, WorkloadFile
-from tuner.workloads.specs import LARGEST_SIZE, OPS, Spec, parse_spec, spell
+from tuner.workloads.specs import OPS, Spec, parse_spec, spell
 
 
 @dataclass(frozen=True)
@@ -51,34 +51,25 @@ def cut_at(workload: Any, outputs: str | Sequence[str] | None) -> Any:
     return CutModel(path, tuple(dict.fromkeys(names)))
 
 
-def identify(workload: str | os.PathLike[str], dims: Mapping[str, int]) -> WorkloadSource:
-    """A spec has no symbolic sizes, so it ignores `dims`, which may be meant for another file."""
-    check_dims(dims)
+def identify(workload: str | os.PathLike[str], dims: Dims) -> WorkloadSource:
+    """A spec ignores the sizes that it has no use for, which may be meant for another file."""
+    sizes = sizes_of(dims)
     text = os.fspath(workload)
     if isinstance(workload, str) and _is_spec(text):
-        spec = parse_spec(text)
+        spec = parse_spec(text, sizes)
         return WorkloadSource(spell(spec), spell(spec), spec)
     named = re.fullmatch(r"(.+\.py)\s*:\s*([^/\\:]*?)\s*", text, re.IGNORECASE)
     path, member = (named[1], named[2] or None) if named else (text, None)
     outputs = workload.outputs if isinstance(workload, CutModel) else ()
-    file = WorkloadFile(expand_home(path), member, dict(dims), outputs)
+    file = WorkloadFile(expand_home(path), member, sizes, outputs)
     ending = f":{member}" if member else ""
     if dims:
-        ending += f" ({', '.join(f'{name}={size}' for name, size in sorted(dims.items()))})"
+        ending += f" ({', '.join(spelled(name, sizes[name]) for name in sorted(sizes))})"
     if outputs:
         ending += f" up to {','.join(outputs)}"
     return WorkloadSource(
         f"sha256:{_content_hash(file.path)}{ending}", file.path.name + ending, file
     )
-
-
-def check_dims(dims: Mapping[str, int]) -> None:
-    for name, size in dims.items():
-        whole = isinstance(size, numbers.Integral) and not isinstance(size, bool)
-        if not whole or not 1 <= size <= LARGEST_SIZE:
-            raise InputError(
-                f"--dim {name}={size} is not a size; use a whole number from 1 to {LARGEST_SIZE}"
-            )
 
 
 def _is_spec(text: str) -> bool:
@@ -101,3 +92,7 @@ def _content_hash(path: Path) -> str:
             return hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def check_dims(dims: Dims) -> None:
+    sizes_of(dims)

@@ -28,7 +28,7 @@ def graph_of_spec(spec: Spec) -> Graph:
 
 
 def _matmul(spec: MatmulSpec) -> Graph:
-    batch = (spec.batch,) if spec.batch > 1 else ()
+    batch = (spec.batch,) if spec.batch != 1 else ()
     a = new_buffer("a", (*batch, spec.m, spec.k), spec.dtype)
     b = new_buffer("b", (*batch, spec.k, spec.n), spec.dtype)
     variables, constants = ([a], [b]) if spec.const_b else ([a, b], [])

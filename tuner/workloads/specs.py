@@ -4,14 +4,16 @@ import dataclasses
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, TypeAlias
 
+from search_spaces.sizes import SizeRange, bounds_of, is_ranged, ranges_in
 from tuner.errors import InputError
 
 LARGEST_SIZE = 2**31 - 1
 CHOICES = {"dtype": ("float32", "int8"), "layout": ("nchw", "nhwc")}
+RANGED_KEYS = {"matmul": ("m", "n", "k", "batch"), "conv2d": ("n", "h", "w"), "add": ("m", "n")}
 SWITCHES = {"0": False, "1": True, "false": False, "true": True}
 OTHER_SPELLINGS = {"fp32": "float32", "f32": "float32", "i8": "int8", "gemm": "matmul"}
 
@@ -59,7 +61,8 @@ class Conv2dSpec:
                     f"conv2d: groups={self.groups} does not divide {key}={channels}; "
                     "choose a number that divides both c and k"
                 )
-        for key, size, taps in zip("hw", (self.h, self.w), self.window, strict=True):
+        smallest = bounds_of(self.h)[0], bounds_of(self.w)[0]
+        for key, size, taps in zip("hw", smallest, self.window, strict=True):
             reach = (taps - 1) * self.dilation + 1
             if reach > size + 2 * self.pad:
                 raise InputError(
@@ -85,7 +88,9 @@ Spec: TypeAlias = MatmulSpec | Conv2dSpec | AddSpec
 OPS: dict[str, type[Spec]] = {"matmul": MatmulSpec, "conv2d": Conv2dSpec, "add": AddSpec}
 
 
-def parse_spec(text: str) -> Spec:
+def parse_spec(text: str, sizes: Mapping[str, int] | None = None) -> Spec:
+    """A value may name one of `sizes`, and a range among them replaces the key of its name."""
+    named = {name.lower(): size for name, size in (sizes or {}).items()}
     op, _, settings = unicodedata.normalize("NFKC", text).lower().partition(":")
     op = op.strip()
     if op not in OPS:
@@ -101,7 +106,19 @@ def parse_spec(text: str) -> Spec:
             raise InputError(f"{op}: unknown key {key!r}; {suggestion(key, fields)}")
         if key in values:
             raise InputError(f"{op}: {key} is given twice; keep one")
-        values[key] = _parse_value(op, fields[key], value)
+        is_named = value in named and key in RANGED_KEYS[op]
+        values[key] = named[value] if is_named else _parse_value(op, fields[key], value)
+    values |= {
+        key: size
+        for key, size in named.items()
+        if key in fields and is_ranged(size) and size not in values.values()
+    }
+    for key, value in values.items():
+        if is_ranged(value) and key not in RANGED_KEYS[op]:
+            raise InputError(
+                f"{op}: {key} cannot be a range, as only {', '.join(RANGED_KEYS[op])} can; "
+                "give it one size"
+            )
     required = [key for key, field in fields.items() if field.default is MISSING]
     if missing := [key for key in required if key not in values]:
         example = ",".join(f"{key}={values.get(key, 'N')}" for key in required)
@@ -112,12 +129,16 @@ def parse_spec(text: str) -> Spec:
 def spell(spec: Spec) -> str:
     """The one spelling of a spec: keys in a fixed order, and defaults left out."""
     op = next(name for name, kind in OPS.items() if isinstance(spec, kind))
-    settings = [
-        f"{field.name}={int(value) if isinstance(value, bool) else value}"
-        for field in dataclasses.fields(spec)
-        if (value := getattr(spec, field.name)) != field.default
-    ]
-    return f"{op}:{','.join(settings)}"
+    settings, named = [], []
+    for field in dataclasses.fields(spec):
+        value = getattr(spec, field.name)
+        if isinstance(value, SizeRange) and value.name == field.name:
+            value = f"{value.low}..{value.high}"
+        named.append(value)
+        if value != field.default:
+            settings.append(f"{field.name}={int(value) if isinstance(value, bool) else value}")
+    ranges = ", ".join(f"{size.name}={size.low}..{size.high}" for size in ranges_in(named))
+    return f"{op}:{','.join(settings)}{f' ({ranges})' if ranges else ''}"
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -145,6 +166,15 @@ def _parse_value(op: str, field: dataclasses.Field[Any], text: str) -> bool | in
         if text not in SWITCHES:
             raise InputError(f"{op}: {key}={text} is neither on nor off; write {key}=1 or {key}=0")
         return SWITCHES[text]
+    if ends := re.fullmatch(r"([0-9]{1,30})\.\.([0-9]{1,30})", text):
+        low, high = map(int, ends.groups())
+        if low > high or high > LARGEST_SIZE:
+            raise InputError(
+                f"{op}: {key}={text} is not a range; write LOW..HIGH, as in {key}=1..8"
+            )
+        if low < high:
+            return SizeRange(key, low, high)
+        text = str(low)
     if not re.fullmatch(r"[+-]?[0-9]{1,30}", text):
         raise InputError(f"{op}: {key}={text} is not a whole number; write digits, as in {key}=3")
     least = 0 if key == "pad" else 1

@@ -81,7 +81,7 @@ def test_a_folder_is_not_a_model(tmp_path):
         identify(tmp_path / "model.onnx", {})
 
 
-@pytest.mark.parametrize("size", [0, -1, 1.5, True, "3"])
+@pytest.mark.parametrize("size", [-1, 1.5, True, "3x", (1, 2, 3), (-1, 4), "1..", 2**31])
 def test_a_dim_must_be_a_size(size):
     with pytest.raises(InputError, match="is not a size"):
         identify(CONV, {"n": size})

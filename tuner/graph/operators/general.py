@@ -1,17 +1,18 @@
 """The operators for everything that has none of its own: formulas and whole functions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr, PrimFunc, Var
+from search_spaces.ranges.tasks import formula_at, function_at
+from search_spaces.sizes import size_at
 from search_spaces.stages import Stage, new_stage
 from tuner.graph import basics
 from tuner.graph.operators.base import Lowering, Operator
 from tuner.graph.shapes import (
     ValueType,
     broadcast,
-    fixed,
 )
 
 
@@ -55,20 +56,19 @@ class Clip(Operator):
 
 @dataclass(frozen=True, eq=False)
 class Formula(Operator):
-    """Any one stage, of fixed extents. The operands take the places of its sources, in order."""
+    """Any one stage. The operands take the places of its sources, in order."""
 
     stage: Stage
 
     def infer(self, operands: Sequence[ValueType]) -> ValueType:
-        fixed(extent for x in operands for extent in x.shape)
         return ValueType(ir.shape_of(self.stage.buffer), ir.dtype_of(self.stage.buffer))
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
         stage = self.stage
         value = ir.substitute(stage.value, dict(zip(stage.sources, operands, strict=True)))
-        return lowering.network.add(
-            new_stage(stage.name, stage.axes, value, stage.reducer, stage.init)
-        )
+        axes = [replace(axis, extent=size_at(axis.extent, lowering.sizes)) for axis in stage.axes]
+        value = formula_at(value, lowering.sizes) if lowering.sizes else value
+        return lowering.network.add(new_stage(stage.name, axes, value, stage.reducer, stage.init))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,4 +82,4 @@ class OpaqueFunction(Operator):
         return [ValueType(ir.shape_of(param), ir.dtype_of(param)) for param in written]
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> list[Buffer]:
-        return lowering.network.call(self.func, operands)
+        return lowering.network.call(function_at(self.func, lowering.sizes), operands)

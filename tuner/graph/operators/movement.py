@@ -11,9 +11,9 @@ from tuner.graph.errors import require
 from tuner.graph.operators.base import Lowering, Operator
 from tuner.graph.shapes import (
     Shape,
+    Span,
     ValueType,
     axes_within,
-    fixed,
 )
 
 
@@ -76,19 +76,19 @@ class Pad(Operator):
 class Slice(Operator):
     """The elements at a range of indices along each axis."""
 
-    ranges: tuple[range, ...]
+    ranges: tuple[range | Span, ...]
 
     def infer(self, operands: Sequence[ValueType]) -> ValueType:
-        shape = fixed(operands[0].shape)
-        is_inside = len(self.ranges) == len(shape) and all(
-            taken and 0 <= taken[0] < extent and 0 <= taken[-1] < extent
-            for taken, extent in zip(self.ranges, shape, strict=True)
-        )
+        shape, spans = operands[0].shape, list(map(Span.of, self.ranges))
+        is_inside = len(spans) == len(shape) and all(map(Span.lies_in, spans, shape))
         require(is_inside, f"its slice is empty or lies outside the shape {shape}")
-        return ValueType(tuple(map(len, self.ranges)), operands[0].dtype)
+        return ValueType(tuple(span.count for span in spans), operands[0].dtype)
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
-        return basics.take_ranges(lowering.network, operands[0], self.ranges)
+        spans = [
+            Span(*lowering.shape((s.start, s.count)), s.step) for s in map(Span.of, self.ranges)
+        ]
+        return basics.take_spans(lowering.network, operands[0], spans)
 
 
 @dataclass(frozen=True, eq=False)

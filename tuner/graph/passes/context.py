@@ -19,7 +19,10 @@ class GraphChoices:
 
 @dataclass(frozen=True)
 class PassContext:
-    """The target, the choices and a size for each range. Without a target, none is assumed."""
+    """The target, the choices and sizes for ranges that are to be fixed.
+
+    Without a target, none is assumed.
+    """
 
     target: Target | None = None
     choices: GraphChoices = field(default_factory=GraphChoices)

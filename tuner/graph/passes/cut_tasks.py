@@ -8,6 +8,8 @@ import numpy as np
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
+from search_spaces.ranges.tasks import true_constants
+from search_spaces.sizes import largest
 from search_spaces.stages import Stage, map_loads
 from search_spaces.task import Task
 from tuner.graph import patterns
@@ -26,7 +28,7 @@ def cut_tasks(flow: StageGraph, units: Sequence[list[Stage] | OpaqueCall]) -> Gr
             task = Task.of(unit.func, _constant_positions(flow, buffers))
         else:
             task, buffers = _task_of_group(flow, unit)
-        steps.append(Step(task, tuple(map(tensors.of, buffers))))
+        steps.append(Step(true_constants(task), tuple(map(tensors.of, buffers))))
     outputs = tuple(tensors.named(buffer, name) for name, buffer in flow.outputs)
     return Graph(inputs, outputs, tuple(steps))
 
@@ -100,7 +102,7 @@ def _with_operands_in_order(flow: StageGraph, stage: Stage, owned: set[Buffer]) 
 
     def ordered(element: Expr) -> Expr:
         source, axes = element.source, patterns.axes_of(element, stage)
-        is_broadcast = patterns.elements(source) < patterns.points(stage)
+        is_broadcast = largest(patterns.elements(source)) < largest(patterns.points(stage))
         if not axes or source in owned or not (is_broadcast or source in flow.data):
             return element
         key = source, tuple(axes)

@@ -15,7 +15,7 @@ from tuner.graph.stage_graph import StageGraph
 
 def expand_operators(graph: OperatorGraph, context: PassContext) -> StageGraph:
     for size in graph.ranges:
-        if not size.low <= context.sizes.get(size.name, -1) <= size.high:
+        if not size.low <= context.sizes.get(size.name, size) <= size.high:
             raise InputError(f"{size.name} needs one size from {size.low} to {size.high}; give one")
     network = Network()
     lowering = Lowering(network, context.sizes, not (context.target and context.target.accelerator))

@@ -113,6 +113,7 @@ class OnnxNode:
     def array(self, position: int, what: str = "an operand") -> Array:
         """The elements of an input that must be constant. `what` names it in the refusal."""
         if (array := self.known(position)) is None:
+            self.builder.require_no_ranges(self.tensor(position))
             raise Unsupported(f"with {what} computed from an input")
         return array
 
@@ -122,8 +123,12 @@ class OnnxNode:
         """An input that holds sizes, axes or bounds. Older opsets give `default` instead."""
         if default is not None and not self.has(position):
             return list(default)
-        array = self.array(position, what)
-        require("int" in str(array.dtype), f"its {what} must be integers, not {array.dtype}")
+        value, dtype = self.value(position), self.dtype(position)
+        sizes = (
+            None if isinstance(value, np.ndarray) else self.builder.sizes_of(self.tensor(position))
+        )
+        array = self.array(position, what) if sizes is None else sizes
+        require("int" in dtype, f"its {what} must be integers, not {dtype}")
         return array.ravel().tolist()
 
     def integer(self, position: int, what: str, default: int | None = None) -> Extent:

@@ -7,10 +7,11 @@ tuple of ints for a shape. It returns None to leave the call to TVM after all.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 
 from search_spaces import ir
+from search_spaces.size_expressions import size_of
+from search_spaces.sizes import largest
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.formulas import compute, literal, load, numbered, reduce
 from tuner.graph.operators.products import Conv, MatMul
@@ -24,10 +25,11 @@ LONGEST_RUNNING_SUM = 1024
 
 
 def static_shape(ty: Any) -> tuple[int, ...] | None:
-    extents = getattr(getattr(ty, "shape", None), "values", None)
-    if extents is None or not all(isinstance(extent, tirx.IntImm) for extent in extents):
+    """None unless each extent is a number or a ranged size."""
+    try:
+        return tuple(map(size_of, ty.shape.values))
+    except (AttributeError, TypeError):
         return None
-    return tuple(int(extent) for extent in extents)
 
 
 def _reshape(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
@@ -109,7 +111,7 @@ def _cumsum(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
     """Each element sums its whole row under a mask, which suits rows of token positions."""
     shape, dtype = static_shape(call.ty) or (), str(call.ty.dtype.dtype)
     x, axis = builder.reshape(arguments[0], shape), int(call.attrs.axis or 0) % max(len(shape), 1)
-    if not shape or shape[axis] > LONGEST_RUNNING_SUM:
+    if not shape or largest(shape[axis]) > LONGEST_RUNNING_SUM:
         return None
 
     def term(*indices: ir.Expr) -> ir.Expr:
@@ -122,7 +124,7 @@ def _cumsum(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
 
 
 def _tensor_to_shape(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
-    data = builder.data_of(arguments[0])
+    data = builder.sizes_of(arguments[0])
     return None if data is None else tuple(data.tolist())
 
 
@@ -155,6 +157,6 @@ OPERATORS: dict[str, Callable[[GraphBuilder, Any, Sequence[Any]], Any]] = {
     "nn.batch_norm": _batch_norm,
     "nn.layer_norm": _layer_norm,
     "shape_of": lambda builder, call, arguments: ir.shape_of(arguments[0]),
-    "shape_to_tensor": lambda builder, call, values: builder.constant(np.array(values[0], "int64")),
+    "shape_to_tensor": lambda builder, call, values: builder.sizes(values[0]),
     "tensor_to_shape": _tensor_to_shape,
 }

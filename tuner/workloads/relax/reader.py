@@ -1,20 +1,21 @@
 """Reads a Relax function into an operator graph, one call at a time.
 
 Each call's type is worked out anew from the values of its arguments, so a size that the module
-computes from other sizes is static here.
+computes from other sizes is a number here, or a formula of the ranges.
 """
 
 from collections.abc import Mapping, Sequence
 from string import digits
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax, tirx
 
 from search_spaces import ir
 from search_spaces.errors import NotApplicable, tvm_reason
 from search_spaces.ir import Buffer, PrimFunc
+from search_spaces.size_expressions import range_of, size_of
+from search_spaces.sizes import NeedsOneSize, largest
 from search_spaces.stages import new_stage, read_stages
 from tuner.errors import InputError
 from tuner.graph.builder import GraphBuilder
@@ -57,7 +58,7 @@ def graph_of_relax(
             for name, param in zip(input_names, entry.params, strict=True)
         ]
         outputs = reader.tensors_in(reader.run(entry, inputs))
-    except _Unreadable as error:
+    except (_Unreadable, NeedsOneSize) as error:
         reader.refused.append(str(error))
     except _EmptyResult as error:
         raise InputError(
@@ -114,6 +115,8 @@ class _RelaxReader:
 
     def value_of(self, expr: Any) -> Value:
         if isinstance(expr, tirx.Var):
+            if expr not in self.values and (size := range_of(expr)) is not None:
+                return index(size)
             if expr not in self.values:
                 raise _Unreadable(self.refused[0] if self.refused else f"the size {expr.name}")
             return self.values[expr]
@@ -128,7 +131,7 @@ class _RelaxReader:
         if isinstance(expr, relax.TupleGetItem):
             return self.value_of(expr.tuple_value)[expr.index]
         if isinstance(expr, relax.ShapeExpr):
-            return tuple(int(self.value_of(extent)) for extent in expr.values)
+            return tuple(size_of(self.value_of(extent)) for extent in expr.values)
         if isinstance(expr, relax.If):
             return self.value_of(expr.true_branch if self._holds(expr.cond) else expr.false_branch)
         if isinstance(expr, relax.Call) and not isinstance(expr.ty, tvm.ir.PrimType):
@@ -142,8 +145,7 @@ class _RelaxReader:
         if isinstance(value, list):
             return [tensor for item in value for tensor in self.tensors_in(item)]
         if isinstance(value, tuple | tirx.IntImm):
-            sizes = value if isinstance(value, tuple) else int(value)
-            return [self._builder.constant(np.array(sizes, INDEX))]
+            return [self._builder.sizes(value if isinstance(value, tuple) else int(value))]
         if not _is_tensor(value):
             raise _Unreadable("a result that is not a tensor")
         return [value]
@@ -205,7 +207,7 @@ class _RelaxReader:
             typed = relax.BlockBuilder().normalize(untyped)
         except Exception as error:
             raise _Unreadable(f"{name} ({tvm_reason(error)})") from error
-        if name.startswith("nn.") and min(static_shape(typed.ty) or [1]) < 1:
+        if name.startswith("nn.") and any(largest(n) < 1 for n in static_shape(typed.ty) or ()):
             raise _EmptyResult(name)
         try:
             result = OPERATORS[name](self._builder, typed, arguments) if name in OPERATORS else None
@@ -285,8 +287,8 @@ def _operand(value: Value, params: dict[Buffer, Any]) -> Any:
     if isinstance(value, list):
         return relax.Tuple([_operand(item, params) for item in value])
     if isinstance(value, tuple):
-        return relax.ShapeExpr(list(value))
+        return relax.ShapeExpr(list(map(index, value)))
     if _is_tensor(value):
-        ty = relax.TensorType(ir.shape_of(value), ir.dtype_of(value))
+        ty = relax.TensorType(list(value.shape), ir.dtype_of(value))
         return params.setdefault(value, relax.Var("x", ty))
     return value

@@ -1,4 +1,7 @@
-"""Operators whose results are known once the sizes are. They return arrays."""
+"""Operators whose results are known once the sizes are. They return arrays.
+
+With ranges, a shape is a tensor of sizes, and what is as long as a range is a formula.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from search_spaces.sizes import is_ranged
 from tuner.graph.errors import Unsupported, require
+from tuner.graph.formulas import index, literal
 from tuner.graph.integer.scales import Array
 from tuner.graph.memory import require_bytes
-from tuner.workloads.onnx.node import OnnxNode, computable_dtype
+from tuner.graph.shapes import Span
+from tuner.workloads.onnx.node import OnnxNode, Value, computable_dtype
 from tuner.workloads.onnx.table import converter
 
 _ATTRIBUTE_TYPES = {"value_float": "float32", "value_int": "int64", "value_string": "object"}
@@ -29,22 +35,37 @@ def _constant(node: OnnxNode, **attributes: Any) -> Array:
 
 
 @converter("Shape")
-def _shape(node: OnnxNode, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(node.shape()[start:end], "int64")
+def _shape(node: OnnxNode, *, start: int = 0, end: int | None = None) -> Value:
+    return _extents(node, node.shape()[start:end])
 
 
 @converter("Size")
-def _size(node: OnnxNode) -> Array:
-    return np.array(math.prod(node.shape()), "int64")
+def _size(node: OnnxNode) -> Value:
+    return _extents(node, math.prod(node.shape()))
+
+
+def _extents(node: OnnxNode, values: Any) -> Value:
+    is_fixed = not is_ranged(*np.array(values, object).flat)
+    return np.array(values, "int64") if is_fixed else node.builder.sizes(values)
 
 
 @converter("ConstantOfShape")
-def _constant_of_shape(node: OnnxNode, *, value: Array | None = None) -> Array:
-    return filled(node.integers(0, "a shape"), np.zeros(1, "float32") if value is None else value)
+def _constant_of_shape(node: OnnxNode, *, value: Array | None = None) -> Value:
+    shape, fill = node.integers(0, "a shape"), np.zeros(1, "float32") if value is None else value
+    if is_ranged(*shape):
+        return node.builder.compute("full", shape, lambda *at: literal(fill, str(fill.dtype)))
+    return filled(shape, fill)
 
 
 @converter("Range")
-def _range(node: OnnxNode, *, stash_type: int = 1) -> Array:
+def _range(node: OnnxNode, *, stash_type: int = 1) -> Value:
+    if "int" in node.dtype() and is_ranged(*(ends := [node.integer(i, "bounds") for i in (0, 1)])):
+        span = Span.between(ends[0], ends[1], int(node.array(2, "a step").item()))
+        return node.builder.compute(
+            "range",
+            [span.count],
+            lambda i: (i * span.step + index(span.start)).astype(node.dtype()),
+        )
     start, limit, delta = (node.array(i, "bounds").item() for i in range(3))
     require(delta != 0, "its step is zero")
     count = max(-int((start - limit) // delta), 0) if "int" in node.dtype() else 0

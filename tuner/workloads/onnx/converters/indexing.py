@@ -9,12 +9,13 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
+from search_spaces.sizes import is_ranged
 from search_spaces.stages import Reducer
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.errors import Unsupported, require
 from tuner.graph.formulas import INDEX, index, load
 from tuner.graph.operators.selection import Scatter, TopK
-from tuner.graph.shapes import axes_within
+from tuner.graph.shapes import Span, axes_within
 from tuner.workloads.onnx.converters.activations import choice
 from tuner.workloads.onnx.converters.constants import filled
 from tuner.workloads.onnx.converters.movement import sliced
@@ -61,7 +62,13 @@ def _gather(node: OnnxNode, *, axis: int = 0) -> Buffer:
     builder, x, indices, axis = node.builder, node.tensor(), _indices(node), node.axis(axis)
     before, extent, after = node.shape()[:axis], node.shape()[axis], node.shape()[axis + 1 :]
     shape, end = (*before, *node.shape(1), *after), axis + len(node.shape(1))
-    if (known := node.known(1)) is not None and known.size:
+    known = node.known(1)
+    if is_ranged(extent) and known is not None:
+        if known.size == 1:
+            first = known.item() + extent * (known.item() < 0)
+            return builder.reshape(sliced(builder, x, {axis: Span(first, 1)}), shape)
+        known = None  # where a negative index leads depends on the size
+    if known is not None and known.size:
         is_inside = -extent <= known.min() and known.max() < extent
         require(is_inside, f"its indices lie outside an axis of {extent}")
         known = np.where(known < 0, known.astype(INDEX) + extent, known)

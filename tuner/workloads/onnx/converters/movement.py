@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer, Expr
+from search_spaces.sizes import larger, largest, smaller
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.errors import Unsupported, require
 from tuner.graph.formulas import broadcast_load, index, literal, load
 from tuner.graph.operators.movement import Concat, Slice
-from tuner.graph.shapes import axes_within, broadcast
+from tuner.graph.shapes import Span, axes_within, broadcast
 from tuner.workloads.onnx.converters.constants import filled
 from tuner.workloads.onnx.node import OnnxNode, Value
 from tuner.workloads.onnx.table import converter
@@ -43,19 +44,22 @@ def stacked(builder: GraphBuilder, parts: Sequence[Buffer], axis: int) -> Buffer
     return joined(builder, [with_new_axes(builder, part, [axis]) for part in parts], axis)
 
 
-def sliced(builder: GraphBuilder, x: Buffer, ranges: dict[int, range]) -> Buffer:
+def sliced(builder: GraphBuilder, x: Buffer, ranges: Mapping[int, range | Span]) -> Buffer:
     """`ranges` has the indices that are kept, for the axes that lose any."""
-    taken = [ranges.get(axis, range(n)) for axis, n in enumerate(builder.shape(x))]
-    if not all(taken):
-        return builder.constant(np.empty([len(each) for each in taken], ir.dtype_of(x)))
+    taken = [Span.of(ranges.get(axis, Span(0, n))) for axis, n in enumerate(builder.shape(x))]
+    if 0 in (shape := [each.count for each in taken]):
+        return builder.compute("empty", shape, lambda *at: literal(0, ir.dtype_of(x)))
     return builder.add(Slice(tuple(taken)), x)
 
 
 def pieces(builder: GraphBuilder, x: Buffer, axis: int, sizes: Sequence[int]) -> list[Buffer]:
     extent = builder.shape(x)[axis]
-    require(sum(sizes) == extent and min(sizes) >= 0, f"parts of {sizes} do not make {extent}")
+    require(
+        sum(sizes) == extent and all(n >= 0 for n in sizes),
+        f"parts of {sizes} do not make {extent}",
+    )
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [sliced(builder, x, {axis: range(start, stop)}) for start, stop in bounds]
+    return [sliced(builder, x, {axis: Span.between(start, stop)}) for start, stop in bounds]
 
 
 @converter("Identity")
@@ -93,7 +97,7 @@ def _flatten(node: OnnxNode, *, axis: int = 1) -> Buffer:
 def _squeeze(node: OnnxNode, *, axes: Sequence[int] = ()) -> Buffer:
     shape = node.shape()
     dropped = axes_within(node.integers(1, "axes", axes), len(shape))
-    dropped = dropped or [axis for axis, extent in enumerate(shape) if extent == 1]
+    dropped = dropped or [axis for axis, extent in enumerate(shape) if 1 <= extent <= 1]
     return node.builder.reshape(node.tensor(), [n for i, n in enumerate(shape) if i not in dropped])
 
 
@@ -145,8 +149,9 @@ def _slice(
         extent = shape[axis]
         start, end = (bound + extent if bound < 0 else bound for bound in (start, end))
         least, most = (0, extent) if step > 0 else (-1, extent - 1)
-        start, end = min(max(start, 0), most), min(max(end, least), most)
-        ranges[axis] = range(start, end, max(min(step, extent + 1), -extent - 1))
+        start, end = smaller(larger(start, 0), most), smaller(larger(end, least), most)
+        longest = largest(extent) + 1
+        ranges[axis] = Span.between(start, end, max(min(step, longest), -longest))
     return sliced(node.builder, node.tensor(), ranges)
 
 
@@ -163,7 +168,7 @@ def _expand(node: OnnxNode) -> Buffer:
 @converter("Tile")
 def _tile(node: OnnxNode) -> Buffer:
     x, shape, repeats = node.tensor(), node.shape(), node.integers(1, "repeats")
-    require(len(repeats) == len(shape) and min(repeats, default=0) >= 0, "its repeats do not fit")
+    require(len(repeats) == len(shape) and all(n >= 0 for n in repeats), "its repeats do not fit")
 
     def element(*at: Expr) -> Expr:
         each = zip(at, shape, repeats, strict=True)
