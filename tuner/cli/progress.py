@@ -26,6 +26,7 @@ COLUMNS = (
     Column("GFLOP/s", lambda task: figure(task.gflops), numeric=True),
     Column("speed-up", lambda task: _speedup(task), numeric=True),
     Column("drift", lambda task: f"{task.drift:.0%}" if _has_drifted(task) else "", numeric=True),
+    Column("of roofline", lambda task: _roofline(task), numeric=True),
 )
 _NOTABLE_DRIFT = 0.1
 _SECONDS_BETWEEN_FRAMES = 0.2
@@ -62,6 +63,15 @@ def footnotes(tasks: Sequence[TaskResult]) -> Iterator[str]:
             "drift: The same kernels' times varied this much during the run. Each winner and "
             "speed-up comes from readings taken together."
         )
+    if any(task.below_roofline for task in tasks):
+        yield (
+            "of roofline: These tasks are far below what the measured peak and bandwidth allow. "
+            "More time may help, since MetaSchedule's generated space is searched for them too."
+        )
+
+
+def _roofline(task: TaskResult) -> str:
+    return f"{task.below_roofline:.1%}" if task.below_roofline else ""
 
 
 def _has_drifted(task: TaskResult) -> bool:

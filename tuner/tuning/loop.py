@@ -31,7 +31,8 @@ class TuningLoop:
     """The loop that spends a budget on batches of trials, and then re-benchmarks the best.
 
     `started` is when the budget's clock began, as a reading of `time.monotonic`. `kept_back`
-    seconds are left for timing whole models, once every task has a schedule for that.
+    seconds are left for timing whole models, once every task has a schedule for that. `widen` may
+    give a task another space, by a deadline.
     """
 
     store: Store
@@ -41,6 +42,7 @@ class TuningLoop:
     started: float
     report: Callable[[TaskState], None]
     kept_back: float = 0.0
+    widen: Callable[[TaskState, float], None] = lambda _task, _deadline: None
 
     def run(self, tasks: Sequence[TaskState]) -> None:
         rebenchmark = Rebenchmark(
@@ -49,11 +51,13 @@ class TuningLoop:
         end = self._end(tasks)
         for each in tasks:
             recheck_best(self.store, self.run_id, self.measurer, each.task, each.scope, end)
+            self.widen(each, end)
         while time.monotonic() < (deadline := self._end(tasks) - rebenchmark.seconds_needed()):
             if opening := self.budget.opening(tasks):
                 self._measure_one_each(opening[: _OPENING_WIDTHS * self.measurer.width], deadline)
             elif task := self.budget.choose(tasks):
                 self._measure_batch(task, self._claim(task, deadline), deadline)
+                self.widen(task, deadline)
             else:
                 break
         rebenchmark.run(self._end(tasks), self.report)
@@ -85,6 +89,7 @@ class TuningLoop:
         self.measurer.build_ahead(claimed(), until)
         for task, batch in batches:
             self._measure_batch(task, batch, deadline)
+            self.widen(task, deadline)
 
     def _measure_batch(self, task: TaskState, batch: Batch, deadline: float) -> None:
         started, best = time.monotonic(), task.winner(self.store)

@@ -1,5 +1,6 @@
 """Gives each distinct task of the workloads its spaces and searches."""
 
+import contextlib
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from functools import partial
 
 from db import Store
 from db.records import Scope, WorkloadRecord
+from search_spaces.errors import NotApplicable
 from search_spaces.space import SearchSpace
 from search_spaces.target import Target
 from tuner.graph.task_graph import Workload
@@ -54,6 +56,12 @@ class Planner:
                 state.refusal = "; ".join(f"{c.name} does not apply: {why}" for c, why in reasons)
             states.append(state)
         return states
+
+    def add_space(self, state: TaskState, choice: SpaceChoice) -> None:
+        """Gives a task one more space, if that applies to it."""
+        with contextlib.suppress(NotApplicable):
+            space = choice.open(state.task, self.target)
+            state.arms.append(self._arm(choice, space, state.record, state.scope))
 
     def _arm(
         self, choice: SpaceChoice, space: SearchSpace, record: WorkloadRecord, scope: Scope

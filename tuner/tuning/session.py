@@ -76,6 +76,7 @@ def tune(
     from tuner.tuning import end_to_end
     from tuner.tuning.loop import TuningLoop
     from tuner.tuning.planning import Planner
+    from tuner.tuning.roofline import Roofline, Widener
     from tuner.workloads.loading import load_workload
 
     sampler = sampler_factory(search)
@@ -139,7 +140,8 @@ def tune(
         )
         kept_back = sum(map(end_to_end.seconds_needed, models)) * can_run
         kept_back = min(kept_back, (budget.seconds or 0) / 4)
-        TuningLoop(store, run_id, measurer, budget, started, report, kept_back).run(tasks)
+        widen = Widener(Roofline(measurer), None if spaces.asked else planner)
+        TuningLoop(store, run_id, measurer, budget, started, report, kept_back, widen).run(tasks)
         winners = {task.scope.workload_id: task.winner(store) for task in tasks}
         return TuneResult(
             run_id,
@@ -226,6 +228,7 @@ def _so_far(task: "TaskState", cost: float | None, unit: str) -> TaskResult:
         speedup=task.baseline / cost if cost and task.baseline else None,
         speedup_is_estimate=task.untuned is not None and not task.untuned.record.checked,
         drift=task.drift.extent if unit == "seconds" else None,
+        below_roofline=task.below_roofline,
     )
 
 

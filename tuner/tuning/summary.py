@@ -31,6 +31,8 @@ class TaskResult:
     error: str | None = None
     speedup_is_estimate: bool = False
     drift: float | None = None
+    #: The share of its roofline that the winner reaches, if that is far below it.
+    below_roofline: float | None = None
 
 
 @dataclass(frozen=True)

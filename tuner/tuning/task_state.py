@@ -84,6 +84,8 @@ class TaskState:
     #: The latest trial of the untuned code. It is not checked if it is an estimate from a slice.
     untuned: StoredTrial | None = None
     drift: Drift = field(default_factory=Drift)
+    #: The share of its roofline that the best reaches, if that is far below it.
+    below_roofline: float | None = None
     #: Whether this run has measured anything for it.
     is_changed: bool = False
     _untuned_tried: list[Params] = field(default_factory=list)

@@ -30,7 +30,7 @@ Load = Callable[..., Expr]
 
 
 @dataclass(frozen=True, eq=False)
-class Slide:
+class TransformedWindow:
     """A window that reads the image at `stride * pixel + dilation * tap`, times a common factor."""
 
     pixel: Axis
@@ -70,7 +70,7 @@ class AnyConvolution:
     image: Expr
     filters: Expr
     batch: tuple[Axis, ...]
-    slides: tuple[Slide, Slide]
+    slides: tuple[TransformedWindow, TransformedWindow]
     outputs: tuple[Axis, ...]
     summed: tuple[Axis, ...]
     groups: int
@@ -142,12 +142,12 @@ def read_convolution(stage: Stage, is_constant: Callable[[ir.Buffer], bool]) -> 
     if not groups or not outputs:
         raise NotApplicable("its filters do not fall into groups that share their inputs")
     dtype = ir.dtype_of(long[0].var)
-    none = Slide(new_axis("y", 1, dtype), new_axis("r", 1, dtype))
+    none = TransformedWindow(new_axis("y", 1, dtype), new_axis("r", 1, dtype))
     pair = (slides[0], slides[1]) if len(slides) > 1 else (none, slides[0])
     return AnyConvolution(image, filters, tuple(batch), pair, tuple(outputs), tuple(summed), groups)
 
 
-def _read_slide(index: Expr, axes: Sequence[Axis], image: Expr) -> Slide | None:
+def _read_slide(index: Expr, axes: Sequence[Axis], image: Expr) -> TransformedWindow | None:
     linear = Linear.of(index)
     used = sorted((a for a in axes if linear.coefficient(a.var) > 0), key=lambda a: a.reduces)
     if len(linear.terms) != 2 or [axis.reduces for axis in used] != [False, True]:
@@ -155,7 +155,7 @@ def _read_slide(index: Expr, axes: Sequence[Axis], image: Expr) -> Slide | None:
     if any(sum(a.var in ir.variables_in(at) for at in image.indices) > 1 for a in used):
         return None
     steps = [linear.coefficient(axis.var) for axis in used]
-    slide = Slide(used[0], used[1], *(step // math.gcd(*steps) for step in steps))
+    slide = TransformedWindow(used[0], used[1], *(step // math.gcd(*steps) for step in steps))
     return slide if 1 in (slide.stride, slide.dilation) and slide.taps > 1 else None
 
 
