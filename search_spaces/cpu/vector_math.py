@@ -34,6 +34,8 @@ _LOG2_HIGH, _LOG2_LOW = 0.693145751953125, 1.4286068203094173e-06
 _ATANH = (2.0, 2 / 3, 2 / 5, 2 / 7, 2 / 9)
 _BITS_OF_HALF_ROOT = 0x3F3504F3  # sqrt(1 / 2)
 _LOG2_E = 1.4426950408889634
+# A sum with this is rounded to a whole number, which its lowest bits then hold.
+_WHOLE = 1.5 * 2**23
 
 
 def expand_math(func: PrimFunc) -> PrimFunc:
@@ -41,6 +43,7 @@ def expand_math(func: PrimFunc) -> PrimFunc:
 
     def expand(call: Expr) -> Expr:
         formula = _FORMULAS.get(ir.call_name(call) or "")
+        formula = _exp_of_negative if formula is _exp and _is_negative(call.args[0]) else formula
         return let(call.args[0], formula) if formula and ir.dtype_of(call) == "float32" else call
 
     def within(loop: Any) -> Any:
@@ -68,24 +71,51 @@ def seal_names(func: PrimFunc) -> PrimFunc:
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Let, seal)))
 
 
+def _reduced(x: Expr, n: Expr) -> Expr:
+    """x - n log(2)"""
+    return n * _like(-_LOG2_LOW, x) + (n * _like(-_LOG2_HIGH, x) + x)
+
+
+def _power_of_two(bits: Expr) -> Expr:
+    """The float whose exponent field is the lowest bits of a whole number."""
+    return tirx.reinterpret("float32", bits << _like(23, bits))
+
+
+def _exp_of_negative(x: Expr) -> Expr:
+    """2^(n + 64) (exp(r) / 2^64), which cannot overflow, and so takes a third fewer operations."""
+    rounder, least = _like(_WHOLE + 127 + 64, x), _like(-104.0, x)
+    small = [coefficient * 2.0**-64 for coefficient in _EXP]
+
+    def scaled(x: Expr, whole: Expr) -> Expr:
+        rest = let(whole - rounder, lambda n: _reduced(x, n))
+        fraction = let(rest, lambda r: _polynomial(small, r))
+        return fraction * _power_of_two(tirx.reinterpret("uint32", whole))
+
+    def in_range(x: Expr) -> Expr:
+        return let(x * _like(_LOG2_E, x) + rounder, lambda whole: scaled(x, whole))
+
+    return let(tirx.Select(x < least, least, x), in_range)
+
+
+def _is_negative(x: Expr) -> bool:
+    """Whether it is spelled `abs(y) * -1`."""
+    return isinstance(x, tirx.Mul) and ir.call_name(x.a) == "fabs" and getattr(x.b, "value", 0) < 0
+
+
 def _exp(x: Expr) -> Expr:
     """2^n exp(r). 2^n comes in two halves, so that results may overflow or be subnormal."""
 
-    def power_of_two(n: Expr) -> Expr:
-        return tirx.reinterpret("float32", (n + _like(127, n)) << _like(23, n))
-
-    def scaled(fraction: Expr, n: Expr) -> Expr:
-        half = n >> _like(1, n)
-        return fraction * power_of_two(half) * power_of_two(n - half)
-
-    def reduced(x: Expr, n: Expr) -> Expr:
-        rest = n * _like(-_LOG2_LOW, x) + (n * _like(-_LOG2_HIGH, x) + x)
-        return scaled(let(rest, lambda r: _polynomial(_EXP, r)), n.astype("int32"))
+    def scaled(x: Expr, whole: Expr, half: Expr) -> Expr:
+        # Each half needs the exponent's bias of 127, so the whole has it twice.
+        first, both = (tirx.reinterpret("uint32", each) for each in (half, whole))
+        rest = let(whole - _like(_WHOLE + 254, x), lambda n: _reduced(x, n))
+        fraction = let(rest, lambda r: _polynomial(_EXP, r))
+        return fraction * _power_of_two(first) * _power_of_two(both - first)
 
     def in_range(x: Expr) -> Expr:
-        # The inner select makes n a number when x is not, and the NaN then comes through r.
-        number = tirx.Select(x > _like(-105.0, x), x, _like(0.0, x))
-        return let(tirx.floor(number * _like(_LOG2_E, x) + _like(0.5, x)), lambda n: reduced(x, n))
+        whole = x * _like(_LOG2_E, x) + _like(_WHOLE + 254, x)
+        half = x * _like(_LOG2_E / 2, x) + _like(_WHOLE + 127, x)
+        return let(whole, lambda n: let(half, lambda m: scaled(x, n, m)))
 
     return let(_clamp(x, -104.0, 89.0), in_range)
 
@@ -126,7 +156,7 @@ def _log1p(x: Expr) -> Expr:
 def _sigmoid(x: Expr) -> Expr:
     """exp never overflows here, so that the smallest results keep their digits."""
     one = _like(1.0, x)
-    small = let(tirx.abs(x) * _like(-1.0, x), _exp)
+    small = let(tirx.abs(x) * _like(-1.0, x), _exp_of_negative)
     return let(small, lambda e: tirx.Select(x < _like(0.0, x), e, one) / (one + e))
 
 
