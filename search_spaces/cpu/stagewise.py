@@ -50,6 +50,11 @@ class StagewiseSpace(SearchSpace):
         inlined = self._flow.worth_inlining(padding=bool(params["inline_padding"]))
         inline_stages(builder, inlined)
         vectors = Vectors(self._cpu.vector_bytes, int(params["vectors"]))
+        if any(stage.reducer for stage in self._flow.stages):
+            # TVM's rfactor fails beside a block that has no loop, as that of a scalar has not.
+            for stage in self._flow.stages:
+                if not stage.axes and stage not in inlined:
+                    builder.unchecked.add_unit_loop(builder.block_of(stage))
         for stage in self._flow.stages:
             if stage not in inlined and stage.buffer not in self._flow.constants:
                 large = stage.work >= min(self._largest, PARALLEL_WORK)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tuner.errors import InputError
 from tuner.workloads.loading import load_workload
+from tuner.workloads.source import cut_at
 
 onnx = pytest.importorskip("onnx")
 
@@ -311,3 +312,43 @@ def test_a_missing_extra_names_its_command(tmp_path, capfd, monkeypatch):
     for name in [name for name in sys.modules if name.startswith("tuner.workloads.onnx.")]:
         monkeypatch.delitem(sys.modules, name)
     assert_refused(path, "pip install '.[onnx]'", capfd)
+
+
+def test_external_weights_may_be_links_but_not_lie_elsewhere(tmp_path, capfd, evaluated):
+    m, folder = Model(x=[4, 4]), tmp_path / "snapshot"
+    folder.mkdir()
+    weights = m.weights(4, 4)
+    options = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
+    path = m.save(folder, m.MatMul("x", weights), **options)
+    (folder / "weights.bin").rename(tmp_path / "blob.bin")
+    (folder / "weights.bin").symlink_to("../blob.bin")
+    (found,) = evaluated(load_workload(path, {}), np.eye(4, dtype="float32"))
+    np.testing.assert_allclose(found, weights, 1e-6)
+    path.write_bytes(path.read_bytes().replace(b"weights.bin", b"../blob.bin"))
+    assert_refused(path, "../blob.bin lies outside its folder", capfd)
+
+
+def test_a_refusal_gives_the_cut_that_avoids_it(tmp_path, capfd, evaluated):
+    m = Model(x=["batch", 5, 4], ids=["count"])
+    boxes, scores = m.Exp("x"), m.ReduceMax(m.Transpose("x", perm=[0, 2, 1]), axes=[1])
+    path = m.save(tmp_path, m.Neg(m.NonMaxSuppression(boxes, scores, "ids")))
+    message = "NonMaxSuppression at node NonMaxSuppression/3.0; replace them, or cut the model "
+    assert_refused(
+        path, f"{message}before them with --outputs {boxes},{scores}", capfd, batch=1, count=1
+    )
+    cut = load_workload(cut_at(path, f"{boxes}, {scores}"), {"batch": 1})
+    assert [tensor.name for tensor in cut.graph.outputs] == [boxes, scores]
+    x = np.arange(20, dtype="float32").reshape(1, 5, 4)
+    assert evaluated(cut, x)[1].ravel().tolist() == [3, 7, 11, 15, 19]
+    assert cut.source.key != load_workload(cut_at(path, [boxes]), {"batch": 1}).source.key
+    assert_refused(cut_at(path, "Exp/0"), f"did you mean {boxes}?", capfd, batch=1)
+
+
+def test_shapes_are_worked_out_and_may_be_empty(tmp_path, checked_onnx):
+    m = Model(opset=18, x=["batch", 2, 3], past=[1, 0, 3])
+    size = m.Squeeze(m.Shape("x", start=2))
+    x = m.Add(m.Concat("past", "x", axis=1), m.Cast(m.Range(0, size, 1), to=1))
+    x = m.Pad(x, m.Concat(*[m.Cast(m.Equal(m.Shape("x"), [0, 2, 0]), to=7)] * 2, axis=0))
+    x = m.Resize(x, "", "", m.Mul(m.Shape(x), [1, 1, 2]))
+    x = m.Reshape(x, m.Constant(value_ints=[2, -1]))
+    checked_onnx(m.save(tmp_path, x, m.ReduceSum("past", [1]), m.Relu("past")), {"batch": 1})
