@@ -15,10 +15,12 @@ from tvm.tirx.compilation_pipeline import PIPELINE_MAP
 
 from search_spaces import ir
 from search_spaces.cpu.accumulators import promote_accumulators
+from search_spaces.cpu.float_semantics import call_libm, guard_arithmetic, propagate_nan
 from search_spaces.cpu.guards import partition_loops, split_vectors, unroll_guarded
 from search_spaces.cpu.hardware import Cpu
 from search_spaces.cpu.high_products import multiply_in_pairs
 from search_spaces.cpu.masks import mask_lanes, shorten_loops
+from search_spaces.cpu.nested_names import store_nested_names
 from search_spaces.cpu.prefetch import insert_prefetches
 from search_spaces.cpu.remainders import end_loops_at_sizes
 from search_spaces.cpu.scratch import Scratch, scratch_of
@@ -40,6 +42,7 @@ _NO_SEARCH_FOR_VECTORS = "-vectorize-slp:bool=false"
 def lower(module: Any, architecture: str) -> Any:
     """Lowers to plain vector code without blocks, which TVM's `tirx` pipeline accepts too."""
     passes = [
+        _each_function(guard_arithmetic),
         s_tir.transform.CanonicalizeLoop(),
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
@@ -59,6 +62,7 @@ def lower(module: Any, architecture: str) -> Any:
         _each_function(mask_lanes),
         _each_function(_tidied(split_vectors)),
         _each_function(expand_math),
+        _each_function(call_libm),
         _each_function(_tidied(end_loops_at_sizes)),
         # Unrolling comes late, since every pass after it has many times as much to read.
         tirx.transform.VectorizeLoop(),
@@ -67,6 +71,8 @@ def lower(module: Any, architecture: str) -> Any:
         _each_function(promote_accumulators),
         _each_function(shuffle_strided_loads),
         _each_function(shuffle_strided_stores),
+        _each_function(propagate_nan),
+        _each_function(store_nested_names),
         _each_function(seal_names),
         *([_each_function(multiply_in_pairs)] if architecture == "x86_64" else []),
     ]

@@ -123,18 +123,29 @@ def softmax(network: Network, x: Buffer, axis: int, *, is_log: bool = False) -> 
     def of_row(stage: Stage, at: Sequence[Expr]) -> Expr:
         return load(stage.buffer, [*at[:axis], *at[axis + 1 :]])
 
-    def along_rows(source: Buffer, reducer: Reducer) -> Stage:
+    def along_rows(element: Callable[[Sequence[Expr]], Expr], reducer: Reducer = "sum") -> Stage:
         def term(*at: Expr) -> Expr:
-            return load(source, [*at[:axis], at[-1], *at[axis:-1]])
+            return element([*at[:axis], at[-1], *at[axis:-1]])
 
         return reduce("softmax", rows, {"k": shape[axis]}, term, reducer)
 
-    def result(*at: Expr) -> Expr:
-        if is_log:
-            return load(x, at) - of_row(top, at) - tirx.log(of_row(total, at))
-        return load(powers.buffer, at) / of_row(total, at)
+    def shifted(at: Sequence[Expr]) -> Expr:
+        return load(x, at) - of_row(top, at)
 
-    top = replace(along_rows(x, "max"), init=tirx.min_value(dtype))
-    powers = compute("softmax", extents, lambda *at: tirx.exp(load(x, at) - of_row(top, at)))
-    total = along_rows(powers.buffer, "sum")
-    return network.add(top, powers, total, compute("softmax", extents, result))
+    top = replace(along_rows(lambda at: load(x, at), "max"), init=tirx.min_value(dtype))
+    if not is_log:
+        powers = compute("softmax", extents, lambda *at: tirx.exp(shifted(at)))
+        total = along_rows(lambda at: load(powers.buffer, at))
+        shares = compute(
+            "softmax", extents, lambda *at: load(powers.buffer, at) / of_row(total, at)
+        )
+        return network.add(top, powers, total, shares)
+    # The maxima are counted apart, as the 1 of each would swallow the terms of a confident row.
+    zero, one = literal(0, dtype), literal(1, dtype)
+    ties = along_rows(lambda at: tirx.Select(zero <= shifted(at), one, zero))
+    rest = along_rows(lambda at: tirx.Select(zero <= shifted(at), zero, tirx.exp(shifted(at))))
+    logarithm = compute(
+        "softmax", rows, lambda *at: tirx.log1p(load(ties.buffer, at) - one + load(rest.buffer, at))
+    )
+    result = compute("softmax", extents, lambda *at: shifted(at) - of_row(logarithm, at))
+    return network.add(top, ties, rest, logarithm, result)
