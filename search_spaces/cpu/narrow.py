@@ -69,7 +69,7 @@ class NarrowSpace(SearchSpace):
             "order": ("columns", "rows"),
             "unroll": (1, 2) if self._rows > 1 else (1,),
             "scales": ("weights", "sums") if may_scale_sums else ("weights",),
-            "prefetch": (False, True) if has_few_rows else (False,),
+            "prefetch": (False, True),
             "parallel": (False, True) if target.threads > 1 else (False,),
         }
 

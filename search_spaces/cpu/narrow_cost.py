@@ -12,7 +12,8 @@ from search_spaces.variants.narrow.product import NarrowProduct
 FEW_ROWS = 4
 # Cycles, as measured on a Zen 3.
 _LOOP_EXIT, _BRANCH, _LAUNCH = 12, 0.3, 3000
-_BROADCAST, _SPILLED_VECTOR, _MEMORY_BYTE, _L3_BYTE = 0.4, 0.1, 0.12, 0.03
+_BROADCAST, _SPILLED_VECTOR, _PREFETCH = 0.4, 0.4, 0.01
+_MEMORY_BYTE, _L3_BYTE = 0.2, 0.03
 # How many rows a core works on at once, and how many registers are not free for weights.
 _OVERLAP, _SPARE_REGISTERS = 5, 3
 
@@ -75,7 +76,10 @@ class NarrowCost:
             arithmetic, latency = held * 0.7 + 2, held + 20
         spilled = max(held * vectors + vectors + _SPARE_REGISTERS - self.cpu.registers, 0)
         spilled *= self.rows > 1
+        # Scaled bytes never fit, and their arithmetic leaves time for the loads.
+        spill = _SPILLED_VECTOR / (4 if self.bytes and self.product.dtype == "float32" else 1)
         loads = broadcasts + vectors + spilled
         row = max(arithmetic * vectors, loads / 2, latency / _OVERLAP)
-        row += broadcasts * _BROADCAST + spilled * _SPILLED_VECTOR + _BRANCH / int(params["unroll"])
+        row += broadcasts * _BROADCAST + spilled * spill + _BRANCH / int(params["unroll"])
+        row += _PREFETCH * vectors * bool(params["prefetch"])
         return row, held * vectors * unpacking / 4 + spilled + _LOOP_EXIT * (self.rows > FEW_ROWS)

@@ -15,6 +15,7 @@ from search_spaces.ir import Expr
 from search_spaces.stages import Axis, Stage
 from search_spaces.task import Task
 from search_spaces.variants.attention.structure import attention_of
+from search_spaces.variants.narrow.product import read_product
 from tuner.graph.patterns import elements, long_axes
 
 LONGEST = 48
@@ -25,11 +26,11 @@ def label_of_stages(stages: Sequence[Stage], heaviest: Stage, task: Task) -> str
     reductions = [stage for stage in stages if stage.reducer]
     if len(reductions) > 3 and (attention := _attention(task)):
         return attention
-    if len(reductions) == 1 and (head := _contraction(heaviest, stages)):
+    if len(reductions) == 1 and (head := _product_name(heaviest, stages, task)):
         later, constants = stages[stages.index(heaviest) + 1 :], {params[i] for i in task.constants}
         words = [_epilogue_word(stage, stages, constants) for stage in later]
         tail = "".join(f"+{word}" for word in words)
-        return _fitted(f"{head}{_dtype_word(ir.dtype_of(heaviest.loads[0]))} {tail}".rstrip())
+        return _fitted(f"{head} {tail}".rstrip())
     if reductions:
         varying = [params[i] for i in (*task.inputs, *task.outputs) if i not in task.constants]
         largest = max(varying, key=elements)
@@ -59,6 +60,21 @@ def _attention(task: Task) -> str | None:
         heads, sizes = _product(a.batch), _by([x.extent for x in (a.queries, a.keys, a.depth)])
         return f"attention {sizes}" if heads == 1 else f"attention {heads}*{sizes}"
     return None
+
+
+def _product_name(stage: Stage, stages: Sequence[Stage], task: Task) -> str | None:
+    try:
+        # As written, since the normal form unpacks the weights in a stage of their own.
+        packed = read_product(task, task.stages.index(max(task.stages, key=_sums_of)))
+    except NotApplicable:
+        head = _contraction(stage, stages)
+        return head and head + _dtype_word(ir.dtype_of(stage.loads[0]))
+    sizes = _by([_product(packed.rows), packed.column.extent, packed.k.extent])
+    return f"matmul {sizes}{' int8' * bool(packed.data_bytes)} {packed.bits}-bit"
+
+
+def _sums_of(stage: Stage) -> int:
+    return stage.work * bool(stage.reducer)
 
 
 def _contraction(stage: Stage, stages: Sequence[Stage]) -> str | None:

@@ -153,8 +153,8 @@ def test_matmul_n_bits(save, checked_onnx, bits, zeros, level):
     workload = checked_onnx(path, tolerance=2e-2 if level else 1e-4)
     assert largest_constant(workload).nbytes == 10 * 96 * bits // 8
     assert "narrow_weights" in variants(workload)
-    dtypes = {t.dtype for step in workload.graph.steps for t in step.tensors}
-    assert ("int8" in dtypes) == (level == 4)
+    label = f"matmul 6x10x72{' int8' * (level == 4)} {bits}-bit +bias"
+    assert workload.tasks[-1].record.label == label
 
 
 @pytest.mark.parametrize(
