@@ -61,7 +61,7 @@ def _without_decided_branches(loop: Any) -> Any:
 
 
 def _masked(loop: Any, own: set[Buffer]) -> Any | None:
-    lane, store, tests, is_partial_sum = loop.loop_var, loop.body, [], False
+    lane, store, tests, is_partial_sum = loop.loop_var, loop.body, list[Expr](), False
     while not isinstance(store, tirx.BufferStore):
         if isinstance(store, tirx.IfThenElse) and store.else_case is None:
             tests, store = [*tests, *conjuncts(store.condition)], store.then_case

@@ -21,9 +21,9 @@ from tvm import s_tir, tirx
 
 from search_spaces import ir
 from search_spaces.candidate import Candidate
-from search_spaces.errors import ReplayError
+from search_spaces.errors import NotApplicable, ReplayError
 from search_spaces.ir import Buffer, Expr, PrimFunc
-from search_spaces.program import Program
+from search_spaces.program import Program, split_program
 from search_spaces.ranges.bounds import guard_statements
 from search_spaces.ranges.buckets import Bucket
 from search_spaces.ranges.tasks import Sizes, ranged_extents, size_variables, task_up_to
@@ -51,12 +51,12 @@ def ranged_program(
     *smaller, (last_bucket, last) = schedules
     top = _program_up_to(task, last_bucket, last, target)
     signature = _Signature(task, top, ranges)
-    body, kept = signature.body_of(top, last_bucket.limit), [last_bucket]
+    body, kept = signature.body_of(top, last_bucket, last), [last_bucket]
     for bucket, candidate in reversed(smaller):
         with contextlib.suppress(ReplayError):
             program = _program_up_to(task, bucket, candidate, target)
             if _prepares_alike(program, top):
-                own = signature.body_of(program, bucket.limit)
+                own = signature.body_of(program, bucket, candidate)
                 body = tirx.IfThenElse(_fits(task, bucket.limit), own, body)
                 kept.insert(0, bucket)
     return replace(top, kernel=signature.function(body)), kept
@@ -107,9 +107,11 @@ class _Signature:
             for param, shape in zip(like.kernel.params, self._shapes, strict=True)
         ]
 
-    def body_of(self, program: Program, limit: Sizes) -> Any:
+    def body_of(self, program: Program, bucket: Bucket, candidate: Candidate) -> Any:
+        if candidate.variant.takes_ranges:
+            return self.addressed(program, program.kernel.body)
         shapes = dict(zip(program.kernel.params, self._shapes, strict=True))
-        most = functools.partial(_largest_within, ranged_extents(self._task), limit)
+        most = functools.partial(_largest_within, ranged_extents(self._task), bucket.limit)
         return self.addressed(program, guard_statements(program.kernel.body, shapes, most))
 
     def addressed(self, program: Program, body: Any) -> Any:
@@ -160,8 +162,13 @@ class _Signature:
 
 
 def _program_up_to(task: Task, bucket: Bucket, candidate: Candidate, target: Target) -> Program:
-    """Without the parameter that only defined the sizes while the trace was replayed."""
+    if candidate.variant.takes_ranges:
+        try:
+            return split_program(task, candidate.variant.apply(task))
+        except (NeedsOneSize, NotApplicable) as fault:
+            raise ReplayError(f"its variant does not apply: {fault}") from None
     program = candidate.program(task_up_to(task, bucket.limit), target)
+    # The last input only defined the sizes while the trace was replayed.
     *inputs, _ = program.kernel_inputs
     kernel, params = program.kernel, list(program.kernel.params)
     del params[len(inputs)]

@@ -46,6 +46,11 @@ class Variant:
         return self._rewrite.error_factor
 
     @property
+    def takes_ranges(self) -> bool:
+        """Whether it writes a finished nest for a ranged task, with remainders of its own."""
+        return self._rewrite.takes_ranges
+
+    @property
     def _rewrite(self) -> "Rewrite":
         if (self.name, self.version) not in REWRITES:
             raise ReplayError(
@@ -63,6 +68,7 @@ class Rewrite:
 
     function: str
     error_factor: float = 1.0
+    takes_ranges: bool = False
 
 
 DIRECT = Variant()
@@ -74,7 +80,9 @@ REWRITES = {
     ("dot_groups", 1): Rewrite("search_spaces.variants.v1.operands:group_operands"),
     ("accelerator_layers", 1): Rewrite("search_spaces.accelerator.layers.rewrite:rewrite"),
     ("accelerator_tiles", 1): Rewrite("search_spaces.variants.v1.tiles:rewrite"),
-    ("blocked_attention", 1): Rewrite("search_spaces.variants.attention.blocked:rewrite", 2.0),
+    ("blocked_attention", 1): Rewrite(
+        "search_spaces.variants.attention.blocked:rewrite", 2.0, takes_ranges=True
+    ),
     ("narrow_weights", 1): Rewrite("search_spaces.variants.narrow.rewrite:rewrite", 2.0),
     ("float32_sums", 1): Rewrite("search_spaces.variants.narrow.halves:rewrite"),
     ("normalized", 1): Rewrite("search_spaces.variants.v2.normalization:rewrite"),

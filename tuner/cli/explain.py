@@ -42,6 +42,10 @@ def explain(
     spaces = SpaceOptions.parse(space, resolved)
     loaded = load_workload(workload, dims, resolved)
     lines = [f"{loaded.source.name}: {counted(len(loaded.tasks), 'task')}", resolved.summary]
+    for ranged in loaded.ranged:
+        sizes = (", ".join(f"{k}={n}" for k, n in b.tuned.items()) for b in ranged.buckets)
+        how = f"tuned at {'; '.join(sizes)}" if ranged.buckets else "runs as it is written"
+        lines.append(f"{ranged.label}: {how}")
     with spaces.blaming_user_code():
         selections = spaces.select([each.task for each in loaded.tasks], resolved)
         for each, selection in zip(loaded.tasks, selections, strict=True):

@@ -17,6 +17,7 @@ from tuner.graph.passes.context import PassContext
 from tuner.graph.task_graph import Workload
 from tuner.report.history import Member
 from tuner.schedules.targets import open_target
+from tuner.workloads.dims import sizes_of
 from tuner.workloads.loading import load_workload, lower_again
 from tuner.workloads.source import cut_at, identify
 from tuner.workloads.specs import parse_spec
@@ -87,14 +88,19 @@ class Originals:
     def _read(self, member: Member) -> None:
         """An op spec, or a model in the working folder that has the stored content."""
         if model := _MODEL_NAME.fullmatch(member.source):
-            sizes = re.findall(r"(?:^|, )(.+?)=(\d{1,18})", model[2] or "")
-            dims = {name: int(size) for name, size in sizes}
+            dims = _dims_in(model[2] or "")
             file = cut_at(Path(model[1]), model[3])
             if identify(file, dims).key == member.source_key:
                 self.add(load_workload(file, dims, self.given))
         else:
-            parse_spec(member.source_key)
-            self.add(load_workload(member.source_key, {}))
+            spec, _, sizes = member.source_key.removesuffix(")").partition(" (")
+            parse_spec(spec, sizes_of(dims := _dims_in(sizes)))
+            self.add(load_workload(spec, dims))
+
+
+def _dims_in(text: str) -> dict[str, str]:
+    """Reads `batch=1, seq=1..512`, as a source's name has it."""
+    return dict(re.findall(r"(?:^|, )(.+?)=([^,]+)", text))
 
 
 def _has_points(space: SearchSpace, rows: Iterable[TrialRow]) -> bool:

@@ -1,5 +1,6 @@
 """Puts the page together: one group for each target, device and thread count."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -71,6 +72,11 @@ class ModelBreakdown:
     @property
     def cost(self) -> float:
         return sum(part.cost or 0 for part in self.parts)
+
+    @property
+    def has_ranges(self) -> bool:
+        """Its tasks are then listed at each size that they were tuned at."""
+        return re.search(r"=\d+\.\.\d+[,)]", self.name) is not None
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ class TaskProgress(Protocol):
     """How far the tuning of one task has come."""
 
     @property
-    def occurrences(self) -> int: ...
+    def weight(self) -> float: ...
     @property
     def flops(self) -> int: ...
     @property
@@ -56,13 +56,13 @@ class Budget:
         waiting = self._waiting(tasks)
         fewest = min([1, *(task.trials for task in waiting)])
         new = [task for task in waiting if task.trials == fewest]
-        return sorted(new, key=lambda task: -task.flops * task.occurrences)
+        return sorted(new, key=lambda task: -task.flops * task.weight)
 
     def choose(self, tasks: Sequence[T]) -> T | None:
         """A task without a schedule, or else the one where most latency is to be won."""
         waiting = self._waiting(tasks)
         if new := [task for task in waiting if task.trials < 2 or task.best is None]:
-            return max(new, key=lambda task: (-task.trials, task.flops * task.occurrences))
+            return max(new, key=lambda task: (-task.trials, task.flops * task.weight))
         total = sum(_latency(task) for task in tasks)
         if self.seconds is None and self.trials is None:
             waiting = [
@@ -99,7 +99,7 @@ def parse_duration(duration: str | float | timedelta) -> float:
 
 
 def _latency(task: TaskProgress) -> float:
-    return task.occurrences * (task.best or 0)
+    return task.weight * (task.best or 0)
 
 
 def _promise(task: TaskProgress, fastest: float) -> float:

@@ -104,8 +104,8 @@ class Rebenchmark:
         return _SECONDS_PER_KERNEL + calls * call
 
     def _share(self, task: TaskState) -> float:
-        total = sum(each.occurrences * (each.best or 0) for each in self.tasks)
-        return task.occurrences * (task.best or 0) / total if total else 0
+        total = sum(each.weight * (each.best or 0) for each in self.tasks)
+        return task.weight * (task.best or 0) / total if total else 0
 
     def _k(self, task: TaskState) -> int:
         wanted = max(_LEAST_TOP_K, round(TOP_K * self._share(task) ** 0.25))

@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 import time as clock
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from importlib import metadata
@@ -20,6 +20,7 @@ from tuner.search.budget import Budget, parse_duration
 from tuner.system.limits import Limits
 from tuner.system.workers import prewarm
 from tuner.tuning.summary import Progress, TaskResult, TuneResult
+from tuner.workloads.dims import Dims
 from tuner.workloads.source import cut_at, identify
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def tune(
     seed: int | None = None,
     search: "str | BaseSampler" = "guided",
     space: str = "auto",
-    dims: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
     outputs: str | Sequence[str] | None = None,
     winograd: bool = True,
     driver: str | Path | None = None,
@@ -147,8 +148,17 @@ def tune(
             run_id,
             tuple(_result(task, store, measurer.unit) for task in tasks),
             tuple(
-                end_to_end.measure_model(model, winners, measurer.target, can_run=can_run, cc=cc)
+                result
                 for model in models
+                for result in end_to_end.measure_model(
+                    model,
+                    winners,
+                    measurer.target,
+                    store,
+                    can_run=can_run,
+                    cc=cc,
+                    excluded_variants=excluded,
+                )
             ),
         )
 
@@ -161,7 +171,7 @@ def _whole(**options: Any) -> Iterator[int | None]:
         yield None if value is None else int(value)
 
 
-def _check_early(workloads: Sequence[Any], dims: Mapping[str, int]) -> None:
+def _check_early(workloads: Sequence[Any], dims: Dims) -> None:
     """A mistyped spec or path is reported before the seconds that importing TVM takes."""
     if not workloads:
         raise InputError("there is nothing to tune; give a workload such as matmul:m=64,n=64,k=64")

@@ -38,6 +38,7 @@ class Arm:
     search: SpaceSearch
     trials: int = 0
     best: float | None = None
+    best_point: Params | None = None
     last_id: int = 0
     faults: Counter[str] = field(default_factory=Counter)
 
@@ -72,6 +73,8 @@ class TaskState:
     arms: list[Arm]
     excluded_variants: tuple[str, ...] = ()
     refusal: str | None = None
+    #: How much its time counts beside that of other tasks. Above 1 at the low end of a range.
+    emphasis: float = 1.0
     stored: int = 0
     claimed_elsewhere: int = 0
     failures: int = 0
@@ -90,6 +93,10 @@ class TaskState:
     is_changed: bool = False
     _untuned_tried: list[Params] = field(default_factory=list)
     _known: set[int] = field(default_factory=set)
+
+    @property
+    def weight(self) -> float:
+        return self.occurrences * self.emphasis
 
     @property
     def flops(self) -> int:
@@ -205,6 +212,9 @@ class TaskState:
             self.failures += 1
             arm.faults[f"{trial.record.status}: {trial.record.error}"] += 1
         elif (cost := _valid_cost(trial)) is not None:
+            arm.best_point = (
+                arm.best_point if arm.best and arm.best <= cost else trial.record.params
+            )
             arm.best, self.best = min(cost, arm.best or cost), min(cost, self.best or cost)
 
     def learn(self, arm: Arm, trial: StoredTrial, cost: float | None) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,25 +11,27 @@ from tvm import s_tir
 
 from db.records import SourceRecord
 from search_spaces import ir
+from search_spaces.sizes import NeedsOneSize, SizeRange
 from search_spaces.target import Target
 from search_spaces.task import Task
 from tuner.errors import InputError
-from tuner.graph.description import describe
-from tuner.graph.identity import workload_id
+from tuner.graph.distinct_tasks import distinct_tasks, ranges_in_graph
 from tuner.graph.memory import check_fits_memory
 from tuner.graph.operator_graph import OperatorGraph
 from tuner.graph.passes.context import GraphChoices, PassContext
 from tuner.graph.passes.pipeline import lower_graph
-from tuner.graph.task_graph import DistinctTask, Graph, Step, Workload
+from tuner.graph.task_graph import DistinctTask, Graph, RangedTask, Workload
+from tuner.workloads.dims import Dims, sizes_of, spelled
 from tuner.workloads.formats import FORMATS, WorkloadFile
 from tuner.workloads.python_file import graph_of_object
-from tuner.workloads.source import check_dims, identify
+from tuner.workloads.related_sizes import read_with_related_sizes
+from tuner.workloads.source import identify
 from tuner.workloads.spec_graph import graph_of_spec
 
 
 def load_workload(
     workload: str | os.PathLike[str] | Any,
-    dims: Mapping[str, int],
+    dims: Dims,
     target: Target | None = None,
     choices: GraphChoices | None = None,
 ) -> Workload:
@@ -37,15 +39,15 @@ def load_workload(
 
     A model's tasks may depend on the target. That of a spec or a lone function does not.
     """
-    context = PassContext(target, choices or GraphChoices(), dims)
+    sizes = sizes_of(dims)
+    context = PassContext(target, choices or GraphChoices())
     if isinstance(workload, str | os.PathLike):
         source = identify(workload, dims)
         origin = source.origin
         read = _read_file(origin) if isinstance(origin, WorkloadFile) else graph_of_spec(origin)
         path = origin.path.absolute() if isinstance(origin, WorkloadFile) else None
         return replace(_lowered(read, context, (source.key, source.name)), path=path)
-    check_dims(dims)
-    return _lowered(graph_of_object(workload, dims, "the workload"), context, None)
+    return _lowered(graph_of_object(workload, sizes, "the workload"), context, None)
 
 
 def lower_again(workload: Workload, context: PassContext) -> Workload:
@@ -60,13 +62,42 @@ def _lowered(
     read: OperatorGraph | Graph, context: PassContext, known_as: tuple[str, str] | None
 ) -> Workload:
     operators = read if isinstance(read, OperatorGraph) else None
-    graph = lower_graph(read, context) if isinstance(read, OperatorGraph) else read
-    tasks = _distinct_tasks(graph)
-    key, name = known_as or (_key_of_tasks(tasks), _name_of_tasks(tasks))
+    where = known_as[1] if known_as else "the workload"
+    try:
+        graph = lower_graph(read, context) if isinstance(read, OperatorGraph) else read
+        tasks, ranged = distinct_tasks(graph)
+    except NeedsOneSize as fault:
+        raise InputError(f"{where} cannot be computed {fault}") from None
+    ranges = ranges_in_graph(graph)
+    _check_ranges(where, ranges, ranged, bool(tasks), context.target)
+    for task in tasks:
+        check_fits_memory(task.record.label, _buffers_of(task.task))
+    for each in ranged:
+        check_fits_memory(each.label, _buffers_of(each.task))
+    key, name = known_as or (_key_of_tasks(tasks), _name_of_tasks(tasks, ranges))
     if not tasks:
         raise InputError(f"{name} only passes on inputs and constants; give a model that computes")
     counts = tuple((task.record, len(task.steps)) for task in tasks)
-    return Workload(SourceRecord(key, name, counts), graph, tasks, operators)
+    source = SourceRecord(key, name, counts)
+    return Workload(source, graph, tasks, operators, ranged=ranged, ranges=ranges)
+
+
+def _check_ranges(
+    where: str,
+    ranges: Sequence[SizeRange],
+    ranged: Sequence[RangedTask],
+    has_tasks: bool,
+    target: Target | None,
+) -> None:
+    if ranges and target is not None and target.cpu is None:
+        cause = "only a CPU's kernels take sizes at run time"
+    elif ranged and not has_tasks:
+        cause = "it is not a list of blocks that each fill one buffer from one formula"
+    else:
+        return
+    flags = " ".join(f"--dim {size.name}=N" for size in ranges)
+    names = " and ".join(size.name for size in ranges)
+    raise InputError(f"{names} cannot be a range in {where}, since {cause}; give {flags}")
 
 
 def _read_file(file: WorkloadFile) -> OperatorGraph | Graph:
@@ -81,22 +112,8 @@ def _read_file(file: WorkloadFile) -> OperatorGraph | Graph:
             f"reading {suffix} files needs the package {error.name}; "
             f"in the clone, run: pip install '.[{kind.extra}]'"
         ) from None
-    read = reader.read(file)
+    read = read_with_related_sizes(lambda sizes: reader.read(replace(file, dims=sizes)), file.dims)
     return replace(read, steps=kind.steps) if isinstance(read, OperatorGraph) else read
-
-
-def _distinct_tasks(graph: Graph) -> tuple[DistinctTask, ...]:
-    ids = {task: workload_id(task) for task in dict.fromkeys(step.task for step in graph.steps)}
-    steps_by_id: dict[str, list[Step]] = {}
-    for step in graph.steps:
-        steps_by_id.setdefault(ids[step.task], []).append(step)
-    tasks = tuple(
-        DistinctTask(steps[0].task, describe(steps[0].task), tuple(steps))
-        for steps in steps_by_id.values()
-    )
-    for task in tasks:
-        check_fits_memory(task.record.label, _buffers_of(task.task))
-    return tasks
 
 
 def _buffers_of(task: Task) -> list[ir.Buffer]:
@@ -110,5 +127,6 @@ def _key_of_tasks(tasks: tuple[DistinctTask, ...]) -> str:
     return f"tasks:{hashlib.sha256(text.encode()).hexdigest()}"
 
 
-def _name_of_tasks(tasks: tuple[DistinctTask, ...]) -> str:
-    return tasks[0].record.label if len(tasks) == 1 else f"a module of {len(tasks)} tasks"
+def _name_of_tasks(tasks: tuple[DistinctTask, ...], ranges: Sequence[SizeRange]) -> str:
+    name = tasks[0].record.label if len(tasks) == 1 else f"a module of {len(tasks)} tasks"
+    return f"{name} ({', '.join(spelled(n.name, n) for n in ranges)})" if ranges else name

@@ -92,7 +92,3 @@ def _content_hash(path: Path) -> str:
             return hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-
-
-def check_dims(dims: Dims) -> None:
-    sizes_of(dims)

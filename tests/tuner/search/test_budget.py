@@ -12,7 +12,7 @@ from tuner.search.budget import Budget, parse_duration
 class Task:
     best: float | None
     flops: int = 0
-    occurrences: int = 1
+    weight: int = 1
     trials: int = 0
     trials_since_gain: int = 0
     finished: bool = False
@@ -36,7 +36,7 @@ def test_time_goes_where_the_latency_is():
 
 
 def test_a_task_counts_as_often_as_it_occurs():
-    once, often = Task(1e-3), Task(1e-3, occurrences=6)
+    once, often = Task(1e-3), Task(1e-3, weight=6)
     given = spend(Budget(seconds=60), [once, often], 70)
     assert given[often] > 4 * given[once]
 
