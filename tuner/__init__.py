@@ -8,6 +8,7 @@ from tuner.errors import InputError, ScheduleError, TunerError
 
 if TYPE_CHECKING:
     from db.errors import DatabaseError
+    from tuner.compiling.compiler import compile
     from tuner.database import open_database
     from tuner.exporting.exporter import export
     from tuner.runtime.library import load
@@ -19,6 +20,7 @@ __all__ = [
     "InputError",
     "ScheduleError",
     "TunerError",
+    "compile",
     "export",
     "load",
     "open_database",
@@ -29,6 +31,7 @@ __all__ = [
 # Each is imported on first use, since TVM alone takes seconds and a query needs none of it.
 _HOMES = {
     "DatabaseError": "db.errors",
+    "compile": "tuner.compiling.compiler",
     "export": "tuner.exporting.exporter",
     "load": "tuner.runtime.library",
     "open_database": "tuner.database",

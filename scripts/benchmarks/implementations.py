@@ -35,7 +35,7 @@ def ours(library: Path, inputs: Arrays, constants: Arrays, source: Path | None =
 
 def peak(dtype: str, threads: int) -> Call:
     """A loop of multiply-adds that touches no memory."""
-    _use_tvm_threads(threads)
+    use_tvm_threads(threads)
     from tuner.report.peak import peak_loop
     from tuner.schedules.targets import open_target
 
@@ -44,7 +44,7 @@ def peak(dtype: str, threads: int) -> Call:
 
 def relax_library(library: Path, inputs: Arrays, threads: int) -> Call:
     """Its inputs are copied into TVM's tensors beforehand, and its result is not copied."""
-    _use_tvm_threads(threads)
+    use_tvm_threads(threads)
     import tvm
 
     main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(library)), tvm.cpu())["main"]
@@ -52,7 +52,7 @@ def relax_library(library: Path, inputs: Arrays, threads: int) -> Call:
     return lambda: np.from_dlpack(main(*tensors))
 
 
-def _use_tvm_threads(threads: int) -> None:
+def use_tvm_threads(threads: int) -> None:
     os.environ |= {"TVM_NUM_THREADS": str(threads), "TVM_BIND_THREADS": "0"}
 
 

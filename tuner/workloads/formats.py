@@ -35,6 +35,7 @@ class WorkloadFormat:
 FORMATS = {
     ".py": WorkloadFormat("tuner.workloads.python_file"),
     ".onnx": WorkloadFormat("tuner.workloads.onnx.reader", extra="onnx", cuts=True, steps=1),
+    ".pt2": WorkloadFormat("tuner.workloads.torch.reader", extra="torch"),
     ".tflite": WorkloadFormat("tuner.workloads.tflite.reader", extra="tflite"),
     # The reader answers the binary forms with the command that turns them into text.
     **dict.fromkeys((".mlir", ".mlirbc", ".tosa"), WorkloadFormat("tuner.workloads.tosa.reader")),

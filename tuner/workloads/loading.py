@@ -38,7 +38,10 @@ def load_workload(
     """`workload` is a spec, a file, a PrimFunc or an IRModule. `dims` sets symbolic sizes.
 
     A model's tasks may depend on the target. That of a spec or a lone function does not.
+    One that is loaded already is returned as it is.
     """
+    if isinstance(workload, Workload):
+        return workload
     sizes = sizes_of(dims)
     context = PassContext(target, choices or GraphChoices())
     if isinstance(workload, str | os.PathLike):

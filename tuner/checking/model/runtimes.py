@@ -33,6 +33,7 @@ class FormatRuntime:
 
 RUNTIMES = {
     ".onnx": FormatRuntime("onnxruntime", "onnxruntime", "onnx", f"{__package__}.onnx_runtime"),
+    ".pt2": FormatRuntime("PyTorch", "torch", "torch", f"{__package__}.torch_runtime"),
     ".tflite": FormatRuntime("LiteRT", "ai-edge-litert", "tflite", f"{__package__}.litert"),
 }
 #: Why a model format has none.

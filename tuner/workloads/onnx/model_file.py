@@ -20,12 +20,16 @@ from tuner.workloads.specs import suggestion
 
 
 def load_model(file: WorkloadFile) -> Any:
-    """The model with its own functions inlined, and only the nodes that its outputs need."""
     try:
         model = onnx.load(file.path, format="protobuf", load_external_data=False)
     except Exception as error:
         check_not_mislabelled(file.path, "an ONNX model")
         raise damaged(file, "it cannot be parsed") from error
+    return prepared(model, file)
+
+
+def prepared(model: Any, file: WorkloadFile) -> Any:
+    """The model with its own functions inlined, and only the nodes that its outputs need."""
     if not model.graph.output or not model.opset_import:
         raise damaged(file, "it is empty or cut short")
     if fault := _first_fault(model.graph):

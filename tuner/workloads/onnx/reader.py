@@ -30,7 +30,11 @@ _FAULTS = (Malformed, ArithmeticError, LookupError, RuntimeError, TypeError, Val
 
 
 def read(file: WorkloadFile) -> OperatorGraph:
-    model, where, builder = load_model(file), str(file.path), GraphBuilder()
+    return read_model(load_model(file), file)
+
+
+def read_model(model: Any, file: WorkloadFile) -> OperatorGraph:
+    where, builder = str(file.path), GraphBuilder()
     graph, opsets = model.graph, {standard(o.domain): o.version for o in model.opset_import}
     named = {name for node in graph.node for name in node.output}
     operators = ", ".join(sorted({node.op_type for node in graph.node})) or "no node"
