@@ -1,18 +1,26 @@
+import functools
+
 import numpy as np
 import pytest
 import tvm
 
+from search_spaces.cpu.hardware import host_cpu
+from search_spaces.cpu.target import CpuTarget
 from tuner.checking.evaluator import evaluate
 from tuner.workloads.loading import load_workload
 
 
-def _run(workload, *inputs):
+def _build_with_tvm(func):
+    return tvm.tirx.build(func, target="llvm")["main"]
+
+
+def _run(workload, *inputs, build=_build_with_tvm):
     """Runs the steps in order, untuned. Reading a tensor that nothing has written is an error."""
     graph = workload.graph
     arrays = dict(zip(graph.inputs, inputs, strict=True))
     kernels = {}
     for distinct in workload.tasks:
-        kernel = tvm.tirx.build(distinct.task.func, target="llvm")["main"]
+        kernel = build(distinct.task.func)
         kernels |= dict.fromkeys(distinct.steps, kernel)
 
     def read(tensor):
@@ -72,6 +80,13 @@ def _random_inputs(workload, seed=0):
 @pytest.fixture(scope="session")
 def run():
     return _run
+
+
+@pytest.fixture(scope="session")
+def run_lowered():
+    """As `run`, but through our own lowering, which decides what becomes of a NaN."""
+    target = CpuTarget(host_cpu(), 1)
+    return functools.partial(_run, build=lambda func: target.build({"kernel": func})["kernel"])
 
 
 @pytest.fixture(scope="session")

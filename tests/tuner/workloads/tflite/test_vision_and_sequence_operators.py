@@ -163,3 +163,20 @@ def test_float_lstm(
         "UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, m.tensor(), "UnidirectionalSequenceLSTM", **options
     )
     matches_litert(m.save())
+
+
+@pytest.mark.parametrize("name", ["RELU", "RELU6", "HARD_SWISH", "LOGISTIC", "TANH", "ABS"])
+def test_an_activation_keeps_a_nan(new_model, matches_litert, run_lowered, name):
+    m = new_model(0, "float32")
+    m.op(name, [m.input((4,))], m.tensor())
+    matches_litert(m.save(), np.float32([np.nan, 1e30, -1e30, 1]), run=run_lowered)
+
+
+@pytest.mark.parametrize(("name", "sign"), [("REDUCE_MAX", -1), ("REDUCE_MIN", 1)])
+def test_a_reduction_of_infinities_is_infinite(new_model, run_lowered, name, sign):
+    m = new_model(0, "float32")
+    m.op(name, [m.input((2, 3)), np.array([1])], m.tensor(), "Reducer")
+    x = np.float32([[sign * np.inf] * 3, [1, np.nan, 2]])
+    np.testing.assert_array_equal(
+        run_lowered(load_workload(m.save(), {}), x)[0], [sign * np.inf, np.nan]
+    )

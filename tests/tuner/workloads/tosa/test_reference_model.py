@@ -230,3 +230,24 @@ def test_real_models(matches_reference, tools, test_data, name):
         text = (folder / "kws_int8_newest_syntax.mlir").read_text().replace("?", "1")
         text = re.sub(r"dense<\[-1,", "dense<[1,", text)
     matches_reference(text, ours=folder / f"{name}.mlir")
+
+
+@pytest.mark.parametrize("mode", ["PROPAGATE", "IGNORE"])
+def test_nan_and_infinity(matches_reference, run_lowered, mode):
+    f, shape, nan = Function(0), (1, 4, 4, 2), f"nan_mode<{mode}>"
+    x, y = f.input(shape, "float32"), f.input(shape, "float32")
+    bounds = "min_val(-1.0 : f32) max_val(2.0 : f32)"
+    widest = "min_val(0xFF800000 : f32) max_val(0x7F800000 : f32)"
+    window = "kernel([1, 2]) stride([1, 2]) pad([0, 0, 0, 0])"
+    results = [
+        *(f.op("clamp", [x], f"{each} {nan}", shape, "float32") for each in (bounds, widest)),
+        *(f.op(name, [x, y], nan, shape, "float32") for name in ("maximum", "minimum")),
+        *(
+            f.op(name, [x], f"axis(3) {nan}", (1, 4, 4, 1), "float32")
+            for name in ("reduce_max", "reduce_min")
+        ),
+        f.op("max_pool2d", [x], f"{window} {nan}", (1, 4, 2, 2), "float32"),
+    ]
+    values = np.float32([np.nan, -np.inf, np.inf, 0.5])
+    pairs = np.stack(np.meshgrid(values, values), -1)[None]
+    matches_reference(f.text(*results), pairs, pairs[..., ::-1].copy(), run=run_lowered)
