@@ -109,6 +109,11 @@ ATTENTIONS = {
         [normal(1, S, 8 * D), None, None, *(x[:1] for x in SHARED), ints([7]), Constant(ints(8))],
         GQA,
     ),
+    "standard": (
+        "Attention",
+        [*GROUPED, normal(S, S) < 1],
+        {"domain": "", "q_num_heads": H, "kv_num_heads": 2, "is_causal": 1},
+    ),
 }
 
 
