@@ -153,10 +153,11 @@ def small_operators():
     x = te.placeholder([te.const(size, "int64") for size in (1, 12, 40)])
     lengths = te.placeholder((1,), "int32")
     return {
-        "max": ([x, topi.max(x, axis=2)], "stagewise"),
-        "sin of a sum": ([x, topi.sin(topi.sum(x, axis=[1, 2]))], "stagewise"),
+        "max": ([x, topi.max(x, axis=2)], "fused"),
+        "sin of a sum": ([x, topi.sin(topi.sum(x, axis=[1, 2]))], "fused"),
         "reversed": ([x, lengths, topi.reverse_sequence(x, lengths, 1, 0)], "stagewise"),
-        "argmax": ([x, topi.argmax(x, axis=2)], "metaschedule"),
+        "argmax": ([x, topi.argmax(x, axis=2)], "fused"),
+        "cumsum": ([x, topi.cumsum(x, axis=2)], "recurrence"),
     }
 
 
