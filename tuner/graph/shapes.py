@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from search_spaces.ir import Expr
-from search_spaces.sizes import bounds_of, is_ranged, larger
+from search_spaces.sizes import bounds_of, is_ranged, larger, smaller
 from tuner.graph.errors import Malformed, require
 
 #: A number, or a `search_spaces.sizes.RangedSize`, which computes like one.
@@ -45,6 +45,19 @@ class Span:
         return (
             indices if isinstance(indices, Span) else cls(indices.start, len(indices), indices.step)
         )
+
+    @classmethod
+    def sliced(cls, extent: Extent, start: int | None, stop: int | None, step: int = 1) -> "Span":
+        """The indices that Python's `[start:stop:step]` takes from an axis."""
+        first, last = (0, extent) if step > 0 else (extent - 1, -1)
+        least, most = (first, last) if step > 0 else (last, first)
+
+        def within(bound: int | None, default: int) -> int:
+            if bound is None:
+                return default
+            return smaller(larger(bound + extent if bound < 0 else bound, least), most)
+
+        return cls.between(within(start, first), within(stop, last), step)
 
     def lies_in(self, extent: Extent) -> bool:
         last = self.start + (self.count - 1) * self.step

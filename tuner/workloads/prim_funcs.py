@@ -6,11 +6,14 @@ import tvm
 from tvm import tirx
 
 from search_spaces import ir
+from search_spaces.errors import NotApplicable
 from search_spaces.ir import PrimFunc, Var
-from search_spaces.ranges.tasks import with_values
+from search_spaces.ranges.tasks import ranges_of, stages_of, with_values
 from search_spaces.size_expressions import size_of
-from search_spaces.sizes import largest
+from search_spaces.sizes import NeedsOneSize, largest
+from search_spaces.stages import write_stages
 from search_spaces.task import Task
+from search_spaces.variants.v2.loops import stages_of_loops
 from tuner.errors import InputError
 from tuner.graph.formulas import INDEX
 from tuner.workloads.dims import check_dims_match
@@ -38,7 +41,15 @@ def task_of_prim_func(func: PrimFunc, dims: Mapping[str, int], where: str) -> Ta
             f"{where}: layout_free_buffers is {marked}; list only the positions of buffers that "
             "the function reads and does not write"
         )
-    return task
+    return _as_stages(task) if ranges_of(task) and not stages_of(task) else task
+
+
+def _as_stages(task: Task) -> Task:
+    """Only stages can be tuned for a range, so plain loops are read as those first."""
+    try:
+        return Task(write_stages(task.original, stages_of_loops(task.original)), task.constants)
+    except (NotApplicable, NeedsOneSize):
+        return task
 
 
 def with_shapes(

@@ -12,6 +12,8 @@ from tvm import s_tir, tirx
 from search_spaces import ir
 from search_spaces.errors import NotApplicable
 from search_spaces.ir import Buffer, Expr, PrimFunc, Var
+from search_spaces.size_expressions import range_of, size_of
+from search_spaces.sizes import is_ranged
 from search_spaces.stages import Axis, new_axis
 from search_spaces.variants.v2.indices import (
     DIVISIONS,
@@ -154,14 +156,16 @@ def _inside_loop(loop: Any, around: _Surroundings, position: int) -> _Surroundin
     start, extent = around.read(loop.min), around.read(loop.extent)
     if loop.thread_binding or not (loop.step is None or is_number(loop.step, 1)):
         raise NotApplicable("a loop has a step or is bound to threads")
-    least, most = bounds(extent, around.loops)
-    if ir.loads_in([start, extent]) or not 0 < most < _LONGEST_LOOP:
+    used = ir.variables_in(extent)
+    is_size = used and all(range_of(var) is not None for var in used)
+    least, most = [size_of(extent)] * 2 if is_size else bounds(extent, around.loops)
+    if ir.loads_in([start, extent]) or not (is_size or 0 < most < _LONGEST_LOOP):
         raise NotApplicable("the length of a loop has no known bound")
     index, loops = like(0, loop.loop_var), list(around.loops)
-    for size in around.digits.get(loop.loop_var, [most] * (most > 1)):
+    for size in around.digits.get(loop.loop_var, [most] * (most != 1)):
         loops.append(new_axis(str(loop.loop_var.name), size, ir.dtype_of(loop.loop_var)))
         around.origins[loops[-1].var] = loop.loop_var
-        index = index * size + loops[-1].var
+        index = index * like(size, index) + loops[-1].var
     around = replace(
         around, loops=tuple(loops), values={**around.values, loop.loop_var: start + index}
     )
@@ -170,7 +174,8 @@ def _inside_loop(loop: Any, around: _Surroundings, position: int) -> _Surroundin
 
 def _digits(loop: Axis, divisions: Sequence[Expr]) -> list[int]:
     """The extents of the loops that were fused into one, going by what it is divided by."""
-    extent = loop.extent
+    if is_ranged(extent := loop.extent):
+        return [extent]
     cuts = {1, extent}
     for division in divisions:
         divisor, dividend = division.b, division.a

@@ -12,6 +12,8 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Expr
+from search_spaces.size_expressions import size_expression
+from search_spaces.sizes import RangedSize
 from search_spaces.stages import Axis, Stage, map_loads, new_axis
 
 DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
@@ -26,6 +28,8 @@ def analyzer_of(axes: Iterable[Axis]) -> Any:
 
 
 def like(number: float, value: Expr) -> Expr:
+    if isinstance(number, RangedSize):
+        return size_expression(number, ir.dtype_of(value))
     return tirx.const(number, ir.dtype_of(value))
 
 

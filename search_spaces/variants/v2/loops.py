@@ -126,7 +126,7 @@ def _widened(
     assignments: list[Assignment], buffer: Buffer, loops: Sequence[Axis], result: Expr
 ) -> tuple[list[Assignment], Buffer]:
     """A scalar is laid out as the `result` that it ends up in, whatever the order of the loops."""
-    kept = [dim for dim, extent in enumerate(ir.shape_of(buffer)) if extent > 1]
+    kept = [dim for dim, extent in enumerate(ir.shape_of(buffer)) if extent != 1]
     shape = [*(loop.extent for loop in loops), *(ir.shape_of(buffer)[dim] for dim in kept)]
     at = [loop.var for loop in loops]
     if not kept and ir.variables_in(result.indices) == set(at):

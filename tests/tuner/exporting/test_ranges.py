@@ -93,6 +93,22 @@ def test_a_scalar_parameter_is_an_argument(exported):
         library(x, table)
 
 
+def test_plain_loops_may_have_a_range(exported):
+    @T.prim_func(s_tir=True)
+    def product(left: T.handle, b: T.Buffer((8, 16)), result: T.handle):
+        n = T.int32()
+        a = T.match_buffer(left, (n, 8))
+        c = T.match_buffer(result, (n, 16))
+        for i, j in T.grid(n, 16):
+            c[i, j] = T.float32(0)
+            for k in range(8):
+                c[i, j] = c[i, j] + a[i, k] * b[k, j]
+
+    library, b = exported(product, n=(2, 21)), floats(8, 16)
+    for n in (2, 7, 21):
+        np.testing.assert_allclose(library(a := floats(n, 8), b), a @ b, atol=1e-5)
+
+
 def test_a_relax_module_with_a_cache_that_starts_empty(exported):
     @I.ir_module
     class Step:

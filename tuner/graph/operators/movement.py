@@ -1,11 +1,13 @@
 """The operators that only move elements."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
+from search_spaces.sizes import size_at
 from tuner.graph import basics
 from tuner.graph.errors import require
 from tuner.graph.operators.base import Lowering, Operator
@@ -85,9 +87,8 @@ class Slice(Operator):
         return ValueType(tuple(span.count for span in spans), operands[0].dtype)
 
     def lower(self, lowering: Lowering, operands: Sequence[Buffer]) -> Buffer:
-        spans = [
-            Span(*lowering.shape((s.start, s.count)), s.step) for s in map(Span.of, self.ranges)
-        ]
+        sized = functools.partial(size_at, sizes=lowering.sizes)
+        spans = [Span(sized(s.start), sized(s.count), s.step) for s in map(Span.of, self.ranges)]
         return basics.take_spans(lowering.network, operands[0], spans)
 
 

@@ -19,7 +19,7 @@ from tuner.graph.operators.reductions import (
     BatchNorm,
     LayerNorm,
 )
-from tuner.graph.shapes import HALF_FLOATS, Window, sum_dtype
+from tuner.graph.shapes import HALF_FLOATS, Span, Window, sum_dtype
 
 LONGEST_RUNNING_SUM = 1024
 
@@ -129,16 +129,16 @@ def _tensor_to_shape(builder: GraphBuilder, call: Any, arguments: Sequence[Any])
 
 
 def _dynamic_slice(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
-    x, bounds = arguments[0], [builder.data_of(argument) for argument in arguments[1:]]
+    x, bounds = arguments[0], [builder.sizes_of(argument) for argument in arguments[1:]]
     known = [bound.tolist() for bound in bounds if bound is not None]
     if len(known) < len(bounds):
         return None
-    kept = [range(extent)[slice(*s)] for extent, *s in zip(ir.shape_of(x), *known, strict=True)]
+    kept = [Span.sliced(extent, *s) for extent, *s in zip(ir.shape_of(x), *known, strict=True)]
 
     def element(*at: ir.Expr) -> ir.Expr:
         return load(x, [i * taken.step + taken.start for i, taken in zip(at, kept, strict=True)])
 
-    return builder.formula(compute("slice", numbered([len(taken) for taken in kept]), element))
+    return builder.formula(compute("slice", numbered([taken.count for taken in kept]), element))
 
 
 OPERATORS: dict[str, Callable[[GraphBuilder, Any, Sequence[Any]], Any]] = {

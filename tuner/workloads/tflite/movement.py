@@ -8,6 +8,7 @@ from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.ir import Buffer
+from search_spaces.sizes import smaller
 from tuner.graph.errors import Unsupported, require
 from tuner.graph.integer.scales import every_value, round_away
 from tuner.graph.operators.movement import Concat, Pad, Slice
@@ -15,7 +16,7 @@ from tuner.graph.operators.quantization import (
     TableLookup,
 )
 from tuner.graph.operators.reductions import Reduce
-from tuner.graph.shapes import axes_within
+from tuner.graph.shapes import Span, axes_within
 from tuner.workloads.tflite.operation import Converter, TfliteOperation
 
 
@@ -30,7 +31,7 @@ def _reshape(op: TfliteOperation) -> Buffer:
 def _squeeze(op: TfliteOperation) -> Buffer:
     shape, given = op.shape(0), op.option("SqueezeDims", 0)
     axes = axes_within(given.tolist(), len(shape)) if np.ndim(given) else []
-    kept = [n for axis, n in enumerate(shape) if (axis not in axes if axes else n != 1)]
+    kept = [n for axis, n in enumerate(shape) if (axis not in axes if axes else not 1 <= n <= 1)]
     return op.builder.reshape(op.tensor(0), kept)
 
 
@@ -83,17 +84,19 @@ def _strided_slice(op: TfliteOperation) -> Buffer:
     if any(op.option(name, 0) for name in ("EllipsisMask", "NewAxisMask", "Offset")):
         raise Unsupported("with an ellipsis, a new axis or an offset")
     starts, stops, steps = (op.integers(position, "bounds") for position in (1, 2, 3))
-    ranges, kept = [range(extent) for extent in op.shape(0)], []
+    ranges, kept = [Span(0, extent) for extent in op.shape(0)], []
     fits = len(starts) == len(stops) == len(steps) <= len(ranges) and all(steps)
     require(fits, "its bounds do not suit its input")
     for axis, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
         from_end, to_end, shrinks = (
             op.option(f"{name}Mask", 0) >> axis & 1 for name in ("Begin", "End", "ShrinkAxis")
         )
-        stop_at = None if to_end or shrinks else stop
-        taken = ranges[axis][None if from_end else start : stop_at : step]
-        ranges[axis] = taken[:1] if shrinks else taken
-        kept += [] if shrinks else [len(taken)]
+        extent = op.shape(0)[axis]
+        taken = Span.sliced(
+            extent, None if from_end else start, None if to_end or shrinks else stop, step
+        )
+        ranges[axis] = Span(taken.start, smaller(taken.count, 1), step) if shrinks else taken
+        kept += [] if shrinks else [taken.count]
     part = op.builder.add(Slice(tuple(ranges)), op.tensor(0))
     return op.builder.reshape(part, [*kept, *op.shape(0)[len(starts) :]])
 
@@ -108,9 +111,9 @@ def _pieces(
     rest = shape[along] - sum(size for size in sizes if size != -1)
     sizes = [rest if size == -1 else size for size in sizes] or [shape[along] // count] * count
     require(sum(sizes) == shape[along], f"its pieces do not add up to {shape[along]}")
-    whole = [range(extent) for extent in shape]
+    whole = [Span(0, extent) for extent in shape]
     return [
-        op.builder.add(Slice((*whole[:along], range(*ends), *whole[along + 1 :])), x)
+        op.builder.add(Slice((*whole[:along], Span.between(*ends), *whole[along + 1 :])), x)
         for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])
     ]
 
@@ -145,7 +148,7 @@ CONVERTERS: dict[str, Converter] = {
     "REDUCE_MAX": _reduce_extreme,
     "REDUCE_MIN": _reduce_extreme,
     "RESHAPE": _reshape,
-    "SHAPE": lambda op: op.builder.constant(np.array(op.shape(0), op.result.dtype)),
+    "SHAPE": lambda op: op.builder.sizes(op.shape(0), op.result.dtype),
     "SLICE": _slice,
     "SPLIT": lambda op: _pieces(op, op.tensor(1), op.integers(0, "an axis"), []),
     "SPLIT_V": lambda op: _pieces(

@@ -54,12 +54,14 @@ class TfliteOperation:
 
     def constant(self, position: int, what: str) -> Array:
         if (data := self.builder.data_of(self.tensor(position))) is None:
+            self.builder.require_no_ranges(self.tensor(position))
             raise Unsupported(f"with {what} computed from an input")
         return data
 
     def integers(self, position: int, what: str) -> list[int]:
-        data = self.constant(position, what)
-        require(data.dtype.kind in "iu", f"it has {what} of {data.dtype}")
+        sizes = self.builder.sizes_of(self.tensor(position))
+        data = self.constant(position, what) if sizes is None else sizes
+        require(data.dtype.kind in "iuO", f"it has {what} of {data.dtype}")
         return data.ravel().tolist()
 
     def option(self, name: str, default: Any = None) -> Any:

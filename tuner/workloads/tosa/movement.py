@@ -6,7 +6,7 @@ from search_spaces.ir import Buffer, Expr
 from tuner.graph.errors import require
 from tuner.graph.formulas import compute, load, numbered
 from tuner.graph.operators.movement import Concat, Pad, Slice
-from tuner.graph.shapes import axes_within
+from tuner.graph.shapes import Span, axes_within
 from tuner.workloads.tosa.operation import Converter, TosaOperation
 
 
@@ -30,9 +30,9 @@ def _slice(op: TosaOperation) -> Buffer:
 
 
 def _reverse(op: TosaOperation) -> Buffer:
-    ranges = [range(extent) for extent in op.shape(0)]
+    ranges = [Span(0, extent) for extent in op.shape(0)]
     (axis,) = axes_within([op.integer("axis")], len(ranges))
-    ranges[axis] = ranges[axis][::-1]
+    ranges[axis] = Span.sliced(op.shape(0)[axis], None, None, -1)
     return op.builder.add(Slice(tuple(ranges)), op.tensor(0))
 
 

@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from search_spaces import ir
+from tuner.graph.distinct_tasks import workload_at
 from tuner.graph.integer.scales import Scale, every_value
+from tuner.workloads.loading import load_workload
 
 seeds, sides, steps = st.integers(0, 2**31), st.integers(1, 3), st.integers(1, 2)
 bytes_, any_type = st.sampled_from(["int8", "uint8"]), st.sampled_from(["int8", "uint8", "float32"])
@@ -344,3 +346,21 @@ def test_two_scales_are_multiplied_in_the_reference_s_precision(
     else:
         m.op(name, [x, w, bias], result, "DepthwiseConv2D", depthMultiplier=256, **steps)
     matches_litert(m.save(), values.reshape(1, 1, 256, 1))
+
+
+def test_a_batch_may_be_a_range_through_a_computed_reshape(new_model, reference, evaluated):
+    m = new_model(0, "float32")
+    x = m.input([1, 2, 3])
+    m.graph.tensors[x].shapeSignature = [-1, 2, 3]
+    shape = m.op("SHAPE", [x], m.tensor([3], dtype="int32"), "Shape", outType=2)
+    bounds = [np.array([0]), np.array([1]), np.array([1])]
+    batch = m.tensor(dtype="int32")
+    m.op("STRIDED_SLICE", [shape, *bounds], batch, "StridedSlice", shrinkAxisMask=1)
+    flat = m.op("PACK", [batch, np.array(6)], m.tensor([2], dtype="int32"), "Pack", valuesCount=2)
+    rows = m.op("RESHAPE", [x, flat], m.tensor([1, 6]))
+    m.op("FULLY_CONNECTED", [rows, m.weights([4, 6], None)], m.tensor([1, 4]), "FullyConnected")
+    workload = load_workload(path := m.save(), {"batch": (1, 9)})
+    for size in (1, 5):
+        images = m.values([size, 2, 3], "float32").astype("float32")
+        (found,) = evaluated(workload_at(workload, {"batch": size}), images)
+        np.testing.assert_allclose(found, reference(path, images)[0], 1e-4, 1e-4, strict=True)
