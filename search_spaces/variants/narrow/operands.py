@@ -1,6 +1,7 @@
 """The stages that lay out the operands of a narrow product.
 
-The weights are packed once, in a layout that depends on no choice of the search:
+The weights are packed once, in a layout that depends on no choice of the search, so that the
+kernels for a prompt and for a step can share them:
 
     weights[vector of columns, word, lane and byte]      a word has 4 bytes, or 8 nibbles
     scales and zeros[vector of columns, block, lane]
@@ -23,6 +24,8 @@ from search_spaces.ir import Expr
 from search_spaces.stages import Axis, Stage, new_axis, new_stage
 from search_spaces.variants.narrow.instructions import ByteProduct
 from search_spaces.variants.narrow.product import NarrowProduct, bounds_of
+
+_LARGEST_STEP = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +53,10 @@ class PackedOperands:
     @property
     def panels(self) -> int:
         return -(-self.product.column.extent // (self.vectors * self.lanes))
+
+    @property
+    def all_vectors(self) -> int:
+        return -(-self.product.column.extent // self.lanes)
 
     @property
     def steps(self) -> int:
@@ -85,8 +92,8 @@ class PackedOperands:
                 value += self._code(column, k + 4) * 16
             return value.astype("int8" if self.is_exact else "uint8")
 
-        words = -(-self.steps * self.step // per_word)
-        extents = {"vector": self.panels * self.vectors, "word": words, "place": 4 * self.lanes}
+        words = self._padded_depth // per_word
+        extents = {"vector": self.all_vectors, "word": words, "place": 4 * self.lanes}
         return self._stage("weights", extents, byte)
 
     @cached_property
@@ -111,8 +118,8 @@ class PackedOperands:
                 added += (total >> 1) - total * 128
             return -added
 
-        columns = {"column": self.panels * self.vectors * self.lanes}
-        over = {"octet": self.steps * self.step // 8, "half": 2}
+        columns = {"column": self.all_vectors * self.lanes}
+        over = {"octet": self._padded_depth // 8, "half": 2}
         return self._stage("starts", columns, undone, over)
 
     @cached_property
@@ -178,6 +185,10 @@ class PackedOperands:
         return [axis.extent for axis in self.product.rows] or [1]
 
     @property
+    def _padded_depth(self) -> int:
+        return -(-self.product.k.extent // _LARGEST_STEP) * _LARGEST_STEP
+
+    @property
     def _data_axes(self) -> dict[str, int]:
         *outer, rows = self.row_extents
         return {f"batch{i}": n for i, n in enumerate(outer)} | {"step": self.steps, "row": rows}
@@ -207,7 +218,7 @@ class PackedOperands:
         return _at(value, {self.product.column: tirx.min(column, last), self.product.k: k})
 
     def _padded(self, value: Expr, k: Expr) -> Expr:
-        if (extent := self.product.k.extent) % max(self.step, 8) == 0:
+        if (extent := self.product.k.extent) % _LARGEST_STEP == 0:
             return value
         return tirx.if_then_else(k < extent, value, tirx.const(0, ir.dtype_of(value)))
 
@@ -220,7 +231,7 @@ class PackedOperands:
         def element(vector: Expr, number: Expr, lane: Expr) -> Expr:
             return self._weights_at(value, vector * self.lanes + lane, number * block)
 
-        extents = {"vector": self.panels * self.vectors, "block": blocks, "lane": self.lanes}
+        extents = {"vector": self.all_vectors, "block": blocks, "lane": self.lanes}
         return self._stage(name, extents, element)
 
     def _stage(

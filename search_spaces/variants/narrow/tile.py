@@ -188,11 +188,12 @@ class TileWriter:
     def _load(self, stage: Stage, *element: Expr) -> Expr:
         return tirx.BufferLoad(stage.buffer, [*self._batch, self._step, self._row, *element])
 
-    def _columns(self, vector: int) -> Expr:
-        return tirx.Ramp(self._vector(vector) * self._lanes, self._index(1), self._lanes)
+    def _columns(self, number: Expr) -> Expr:
+        return tirx.Ramp(number * self._lanes, self._index(1), self._lanes)
 
     def _sum(self, vector: int) -> Expr:
-        return tirx.BufferLoad(self._sums, [*self._batch, self._row, self._columns(vector)])
+        columns = self._columns(self._panel * len(self._vectors) + vector)
+        return tirx.BufferLoad(self._sums, [*self._batch, self._row, columns])
 
     def _store(self, vector: int, value: Expr) -> Any:
         return tirx.BufferStore(self._sums, value, self._sum(vector).indices)
@@ -202,7 +203,12 @@ class TileWriter:
     def _block(self, body: Any) -> Any:
         starts, zero = self._operands.starts, splat(0, self._product.dtype, self._lanes)
         init = [
-            self._store(v, tirx.BufferLoad(starts.buffer, [self._columns(v)]) if starts else zero)
+            self._store(
+                v,
+                tirx.BufferLoad(starts.buffer, [self._columns(self._vector(v))])
+                if starts
+                else zero,
+            )
             for v in self._vectors
         ]
         kinds = {False: tirx.IterVar.DataPar, True: tirx.IterVar.CommReduce}
@@ -214,11 +220,19 @@ class TileWriter:
         written = [*(self._range(at, 1) for at in (*self._batch, self._row))]
         written.append(self._range(self._panel * width, width))
         used = ir.variables_in([body, init])
-        reads = [ir.whole_region(s.buffer) for s in self._operands.stages if s.buffer in used]
+        reads = [self._region(s) for s in self._operands.stages if s.buffer in used]
         writes = [tirx.BufferRegion(self._sums, written)]
         return s_tir.SBlock(
             iterators, reads, writes, "products", body, ir.sequence(init), self._temporaries
         )
+
+    def _region(self, stage: Stage) -> Any:
+        """Of the data it names the row, so that a range of rows can be guarded."""
+        spans = list(ir.whole_region(stage.buffer).region)
+        if stage.name.startswith("data"):
+            at = (*self._batch, self._step, self._row)
+            spans[: len(at)] = [self._range(index, 1) for index in at]
+        return tirx.BufferRegion(stage.buffer, spans)
 
     def _prefetches(self) -> list[Any]:
         """Asks for the same step of the next panel, a cache line at a time."""
@@ -245,7 +259,11 @@ class TileWriter:
         return tirx.BufferLoad(self._temporaries[-1], at)
 
     def _vector(self, vector: int, panel: Expr | None = None) -> Expr:
-        return (self._panel if panel is None else panel) * len(self._vectors) + vector
+        """Where the last panel is short, it reads its last vector of weights again."""
+        number = (self._panel if panel is None else panel) * len(self._vectors) + vector
+        count = self._operands.all_vectors
+        is_short = 0 < count % len(self._vectors) <= vector
+        return tirx.min(number, self._index(count - 1)) if is_short else number
 
     def _converted(self, vector: Expr, dtype: str) -> Expr:
         return vector.astype(f"{dtype}x{self._lanes}")

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from tvm import te
 
 from search_spaces import ir
@@ -37,6 +38,15 @@ def test_the_first_guess_and_a_random_point_are_right(kind, sizes, narrow_task, 
     space = NarrowSpace(narrow_task(kind, *sizes), HOST)
     check_point(space, next(space.first_guesses()))
     check_point(space, next(Points(space).unseen(set(), random.Random(f"{kind}{sizes}"))))
+
+
+@pytest.mark.parametrize("kind", ["blocks_with_zeros", "seven_bits"])
+def test_all_points_pack_the_weights_alike(kind, narrow_task):
+    space = NarrowSpace(narrow_task(kind, 3, 37, 75), HOST)
+    points = (
+        {**next(space.first_guesses()), "vectors": v, "step": s} for v, s in ((1, 8), (2, 32))
+    )
+    assert tvm_ffi.structural_equal(*(realize(space, point)[1].prepare for point in points))
 
 
 def test_the_library_holds_half_a_byte_for_each_weight(narrow_task):

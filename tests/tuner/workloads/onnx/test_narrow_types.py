@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import tuner
 from search_spaces import ir
 from search_spaces.cpu.hardware import host_cpu
 from search_spaces.cpu.target import CpuTarget
@@ -238,3 +239,19 @@ def test_a_cast_that_the_model_asks_for_still_rounds(save, run):
     x, half, single = np.float32([1.0001, 70000]), onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
     steps = ("Cast", [0], {"to": half}), ("Neg", [1], {}), ("Cast", [2], {"to": single})
     assert run(load_workload(save(x, *steps), {}), x)[0].tolist() == [-1, -np.inf]
+
+
+def test_one_library_serves_a_step_and_a_prompt(save):
+    codes, scales = integers("uint8", 200, 8, 16), floats(200, 8) / 16
+    attributes = {"K": 256, "N": 200, "block_size": 32, "accuracy_level": 4}
+    path = save(floats(1, 256), ("MatMulNBits", [0, codes, scales], attributes))
+    model = onnx.load(path)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    onnx.save(model, path)
+    tuner.export(path, path.with_suffix(".so"), dims={"rows": (1, 40)}, untuned=True, threads=1)
+    library = tuner.load(path.with_suffix(".so"))
+    nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(200, 8, 32)
+    w = ((nibbles - 8.0) * scales[..., None]).reshape(200, 256)
+    for rows in (1, 3, 17, 40):
+        x = floats(rows, 256)
+        np.testing.assert_allclose(library(x), x @ w.T, atol=2e-2)
