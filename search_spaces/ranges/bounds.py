@@ -10,7 +10,6 @@ follows each range through whatever copies and layouts the schedule has made.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
@@ -21,38 +20,14 @@ from search_spaces import ir
 from search_spaces.errors import ReplayError
 from search_spaces.ir import Buffer, Expr, Var
 from search_spaces.linear import Linear
-from search_spaces.ranges.tasks import loads_with_conditions, size_variables
+from search_spaces.ranges.statements import BlockStatement, is_opaque, read_statements, regions_of
+from search_spaces.ranges.tasks import size_variables
 from search_spaces.size_expressions import range_of, size_expression, size_of
 from search_spaces.sizes import bounds_of, is_ranged
-from search_spaces.stages import REDUCER_NODES
-from search_spaces.variants.v2.indices import all_of, branches, conjuncts, identity_for, is_number
+from search_spaces.variants.v2.indices import all_of, conjuncts
 
 #: Marks a statement whose vector lanes are guarded along an axis that it reduces.
 PARTIAL_SUM = "tuner.partial_sum"
-
-
-@dataclass(eq=False)
-class _Statement:
-    """A store, or a tensorized block, with the guards that have been found for it.
-
-    An access is a buffer and its indices. Each guard is a `<` of the blocks' variables.
-    """
-
-    node: Any
-    realize: Any
-    written: tuple[Buffer, list[Expr]]
-    reads: list[tuple[Buffer, list[Expr], list[Expr]]]
-    accumulates: bool
-    guards: list[Expr] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.analyzer = tvm.sym.Analyzer()
-        for iterator in self.realize.block.iter_vars:
-            self.analyzer.bind(iterator.var, iterator.dom)
-        # A block inside another may use the variables of that one too.
-        used = ir.variables_in([self.written[1], *(indices for _, indices, _ in self.reads)])
-        self.iterators = {var for var in used if not ir.is_buffer(var) and range_of(var) is None}
-        self.iterators |= {iterator.var for iterator in self.realize.block.iter_vars}
 
 
 def guard_statements(
@@ -72,7 +47,9 @@ class _Bounds:
         self, body: Any, shapes: Mapping[Buffer, Sequence[int]], largest: Callable[[int], int]
     ) -> None:
         self._body, self._shapes, self._largest = body, shapes, largest
-        self._statements = [s for r in ir.collect(body, s_tir.SBlockRealize) for s in _read(r)]
+        self._statements = [
+            s for r in ir.collect(body, s_tir.SBlockRealize) for s in read_statements(r)
+        ]
         self._indices: dict[tuple[Buffer, int], Var] = {}
         self._limits: dict[Buffer, list[Expr]] = defaultdict(list)
         self._whole = self._dimensions_taken_whole()
@@ -100,7 +77,7 @@ class _Bounds:
 
         return tvm_ffi.structural_map(self._body, (s_tir.SBlockRealize, rewrite), order="pre")
 
-    def _spread(self, statement: _Statement) -> bool:
+    def _spread(self, statement: BlockStatement) -> bool:
         """Takes guards from a statement's buffers and gives them back. True if any is new."""
         is_new = False
         for buffer, indices, conditions in [(*statement.written, []), *statement.reads]:
@@ -121,7 +98,7 @@ class _Bounds:
                         is_new |= _add(self._limits[buffer], ir.substitute(guard, at))
         return is_new
 
-    def _is_on_terms(self, statement: _Statement, buffer: Buffer, used: set[Var]) -> bool:
+    def _is_on_terms(self, statement: BlockStatement, buffer: Buffer, used: set[Var]) -> bool:
         """Whether a guard only seems to be on a reduction's results, as it has a single step.
 
         Those exist all the same: a sum of no terms, or partial sums that a reader adds up.
@@ -135,7 +112,9 @@ class _Bounds:
         )
         return not used or (is_combined and any(int(each.dom.extent) == 1 for each in steps))
 
-    def _guards_of(self, statement: _Statement, buffer: Buffer, indices: list[Expr]) -> list[Expr]:
+    def _guards_of(
+        self, statement: BlockStatement, buffer: Buffer, indices: list[Expr]
+    ) -> list[Expr]:
         """What must hold for this element to exist. An index that is data is its author's care."""
         at = {self._index(buffer, dim): i.astype(ir.dtype_of(buffer.shape[dim]))
               for dim, i in enumerate(indices)}  # fmt: skip
@@ -148,14 +127,14 @@ class _Bounds:
         found = [_simplified(statement, guard) for guard in guards if not ir.loads_in(guard)]
         return [guard for guard in found if guard is not None]
 
-    def _for_whole_groups(self, statement: _Statement, guard: Expr) -> Expr | None:
+    def _for_whole_groups(self, statement: BlockStatement, guard: Expr) -> Expr | None:
         """An intrinsic reads a group of elements at once, so a group is written if any exists."""
         buffer, indices = statement.written
         members = [i for dim, i in enumerate(indices) if (buffer, dim) in self._whole]
         first = {i: tirx.const(0, ir.dtype_of(i)) for i in members if i in statement.iterators}
         return _simplified(statement, ir.substitute(guard, first)) if first else guard
 
-    def _rewritten(self, realize: Any, statements: list[_Statement]) -> Any:
+    def _rewritten(self, realize: Any, statements: list[BlockStatement]) -> Any:
         block = realize.block
         bound = dict(zip((each.var for each in block.iter_vars), realize.iter_values, strict=True))
         in_lanes = {var for var, at in bound.items() if ir.variables_in(at) & self._lanes}
@@ -181,7 +160,7 @@ class _Bounds:
         predicate = all_of(tests)
         return s_tir.SBlockRealize(realize.iter_values, predicate, ir.replace_block(block, **parts))
 
-    def _with_safe_loads(self, statement: _Statement) -> Any:
+    def _with_safe_loads(self, statement: BlockStatement) -> Any:
         """An element that does not exist, and that no guard keeps from being read, reads as 0."""
 
         def safe(load: Expr) -> Expr:
@@ -192,12 +171,12 @@ class _Bounds:
             return tirx.if_then_else(tirx.all(*guards), load, tirx.const(0, ir.dtype_of(load)))
 
         node = statement.node
-        if _is_opaque(statement.realize.block):
+        if is_opaque(statement.realize.block):
             return node
         value = tvm_ffi.structural_map(node.value, (tvm.ir.TensorLoad, safe))
         return tirx.BufferStore(node.buffer, value, node.indices)
 
-    def _readings(self, buffer: Buffer) -> list[tuple[_Statement, list[Expr]]]:
+    def _readings(self, buffer: Buffer) -> list[tuple[BlockStatement, list[Expr]]]:
         return [
             (statement, indices)
             for statement in self._statements
@@ -207,8 +186,8 @@ class _Bounds:
 
     def _dimensions_taken_whole(self) -> set[tuple[Buffer, int]]:
         found = set()
-        for block in filter(_is_opaque, (each.realize.block for each in self._statements)):
-            for region in _regions(block):
+        for block in filter(is_opaque, (each.realize.block for each in self._statements)):
+            for region in regions_of(block):
                 shape = self._shapes.get(region.source, ir.shape_of(region.source))
                 for dim, (span, extent) in enumerate(zip(region.region, shape, strict=True)):
                     if (is_ranged(extent) and int(span.extent) > 1) or (
@@ -224,65 +203,13 @@ class _Bounds:
         return self._indices.setdefault((buffer, dim), variable)
 
 
-def _read(realize: Any) -> list[_Statement]:
-    block = realize.block
-    stores = [each for each in (block.init, block.body) if each is not None]
-    if block.init is None and not block.match_buffers and ir.collect(block.body, s_tir.SBlock):
-        return []
-    if _is_opaque(block):
-        if block.init is not None or len(block.writes) != 1:
-            raise ReplayError(f"block {block.name_hint} is more than one assignment")
-        written, *read = ((r.source, [s.min for s in r.region]) for r in _regions(block))
-        reads = [(buffer, at, []) for buffer, at in read if not buffer.same_as(written[0])]
-        return [_Statement(block.body, realize, written, reads, accumulates=True)]
-    statements = []
-    for store in stores:
-        reads = [
-            (load.source, list(load.indices), conditions)
-            for load, conditions in loads_with_conditions(_unmasked(store))
-            if not load.source.same_as(store.buffer)
-        ]
-        written, accumulates = (
-            (store.buffer, list(store.indices)),
-            store.buffer in ir.variables_in(store.value),
-        )
-        statements.append(_Statement(store, realize, written, reads, accumulates))
-    return statements
-
-
-def _unmasked(store: Any) -> Expr:
-    """The stored value. A reduction's term loses its mask, since skipping it is as good."""
-    value = store.value
-    for reducer, node in REDUCER_NODES.items():
-        if isinstance(value, node) and _same(value.a, tirx.BufferLoad(store.buffer, store.indices)):
-            term = value.b
-            while (arms := branches(term)) and is_number(
-                arms[2], identity_for(reducer, term).value
-            ):
-                term = arms[1]
-            return term
-    return value
-
-
-def _is_opaque(block: Any) -> bool:
-    """Whether it works on whole regions, as an intrinsic does, and not on one element."""
-    parts = [each for each in (block.init, block.body) if each is not None]
-    return bool(block.match_buffers) or not all(
-        isinstance(part, tirx.BufferStore) and not ir.collect(part, tirx.Ramp) for part in parts
-    )
-
-
-def _regions(block: Any) -> list[Any]:
-    return [*block.writes, *block.reads]
-
-
-def _is_independent(statement: _Statement, guard: Expr, conditions: list[Expr]) -> bool:
+def _is_independent(statement: BlockStatement, guard: Expr, conditions: list[Expr]) -> bool:
     """Whether a load that is out of range stays so whichever way its conditions turn out."""
     used = ir.variables_in(guard) & statement.iterators
     return not conditions or bool(used and not used & ir.variables_in(conditions))
 
 
-def _simplified(statement: _Statement, guard: Expr) -> Expr | None:
+def _simplified(statement: BlockStatement, guard: Expr) -> Expr | None:
     """As `indices < sizes`, and None if it always holds."""
     dtype, simplify = ir.dtype_of(guard.a), statement.analyzer.simplify
     below = Linear.of(simplify(guard.a)) + Linear.of(guard.b) * -1
