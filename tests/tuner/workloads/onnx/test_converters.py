@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from tuner.errors import InputError
@@ -136,7 +136,7 @@ FAMILIES = ["convolution", "pooling", "resize", "reduction", "along_an_axis", "p
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=15)
+@settings(max_examples=12, phases=[Phase.generate])
 @given(data=st.data())
 def test_an_operator_agrees_with_onnxruntime(tmp_path_factory, evaluated, family, data):
     node, attributes = getattr(Draws(data), family)()

@@ -341,7 +341,7 @@ def test_a_refusal_gives_the_cut_that_avoids_it(tmp_path, capfd, evaluated):
     x = np.arange(20, dtype="float32").reshape(1, 5, 4)
     assert evaluated(cut, x)[1].ravel().tolist() == [3, 7, 11, 15, 19]
     assert cut.source.key != load_workload(cut_at(path, [boxes]), {"batch": 1}).source.key
-    assert_refused(cut_at(path, "Exp/0"), f"did you mean {boxes}?", capfd, batch=1)
+    assert_refused(cut_at(path, "Exp/0"), f"use one of {boxes}, ", capfd, batch=1)
 
 
 def test_shapes_are_worked_out_and_may_be_empty(tmp_path, checked_onnx):

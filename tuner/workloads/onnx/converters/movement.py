@@ -30,6 +30,8 @@ def joined(builder: GraphBuilder, parts: Sequence[Buffer], axis: int) -> Buffer:
         runs = [parts[start : start + MOST_PARTS] for start in range(0, len(parts), MOST_PARTS)]
         parts = [joined(builder, run, axis) for run in runs]
     require(parts, "it has nothing to join")
+    (axis,) = axes_within([axis], len(parts[0].shape))
+    parts = [x for x in parts if builder.shape(x)[axis] != 0] or parts[:1]
     return parts[0] if len(parts) == 1 else builder.add(Concat(axis), *parts)
 
 
@@ -49,6 +51,8 @@ def sliced(builder: GraphBuilder, x: Buffer, ranges: Mapping[int, range | Span])
     taken = [Span.of(ranges.get(axis, Span(0, n))) for axis, n in enumerate(builder.shape(x))]
     if 0 in (shape := [each.count for each in taken]):
         return builder.compute("empty", shape, lambda *at: literal(0, ir.dtype_of(x)))
+    if taken == [Span.of(Span(0, n)) for n in builder.shape(x)]:
+        return x
     return builder.add(Slice(tuple(taken)), x)
 
 
@@ -108,7 +112,9 @@ def _unsqueeze(node: OnnxNode, *, axes: list[int] | None = None) -> Buffer:
 
 @converter("Transpose")
 def _transpose(node: OnnxNode, *, perm: list[int] | None = None) -> Buffer:
-    return node.builder.transpose(node.tensor(), perm or range(len(node.shape()))[::-1])
+    axes = list(perm or range(len(node.shape()))[::-1])
+    is_same = axes == list(range(len(node.shape())))
+    return node.tensor() if is_same else node.builder.transpose(node.tensor(), axes)
 
 
 @converter("Concat")
