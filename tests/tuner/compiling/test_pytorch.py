@@ -106,3 +106,12 @@ def test_what_cannot_be_read_is_named_and_left_to_pytorch(compiled, calls, caplo
 def test_a_mistyped_option_is_an_error(compiled):
     with pytest.raises(Exception, match="no option 'tiem'"):
         compiled(Scaled(), tiem=1)(torch.ones(4, 6))
+
+
+def test_one_library_serves_a_range_of_sizes():
+    model, batch = nn.Linear(6, 8), torch.export.Dim("batch", min=1, max=9)
+    fast = tuner.compile(model, torch.randn(4, 6), dynamic_shapes=({0: batch},), **GUESSES)
+    for x in map(torch.randn, [(1, 6), (7, 6), (9, 6)]):
+        assert_close(fast(x), model(x))
+    with pytest.raises(tuner.InputError):
+        fast(torch.randn(10, 6))
