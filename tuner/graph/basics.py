@@ -70,7 +70,8 @@ def clamp(network: Network, x: Buffer, low: float, high: float) -> Buffer:
 
 def limits_of(dtype: str) -> tuple[float, float]:
     if "float" in dtype:
-        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+        limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        return float(limits.min), float(limits.max)
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 

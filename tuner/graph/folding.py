@@ -61,7 +61,7 @@ def fold_stage(stage: Stage, data: Mapping[Buffer, Array]) -> Array:
         known = {axis.var: at for axis, at in zip(stage.axes, grid, strict=True)}
         with np.errstate(all="ignore"):
             values = np.broadcast_to(_ArrayEvaluator(data).visit(stage.value, known), extents)
-        if stage.reducer:
+        if stage.reducer and stage.init is not None:
             over = tuple(position for position, axis in enumerate(stage.axes) if axis.reduces)
             combine = FUNCTIONS[REDUCER_NODES[stage.reducer].__name__]
             values = combine.reduce(values, over, initial=stage.init.value)  # type: ignore[attr-defined]

@@ -34,6 +34,7 @@ def rewrite(task: Task, *, stage: int, copied: Sequence[int]) -> PrimFunc:
             new_axis(a.name, a.extent, ir.dtype_of(a.var), reduces=a.reduces) for a in anchor.axes
         ]
         renamed = {old.var: new.var for old, new in zip(anchor.axes, axes, strict=True)}
+        assert anchor.init is not None
         term, init = ir.substitute([product, anchor.init.astype("float32")], renamed)
         stages.append(new_stage("wide_sums", axes, term, "sum", init))
         total = tirx.BufferLoad(stages[-1].buffer, [axis.var for axis in anchor.spatial_axes])

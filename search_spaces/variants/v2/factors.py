@@ -36,7 +36,8 @@ _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 
 def with_loads_as_factors(stage: Stage) -> list[Stage]:
     """The stages that replace a sum. It stays as it is unless it multiplies two arrays."""
-    conditions, value = [], stage.value
+    conditions: list[Expr] = []
+    value = stage.value
     while (arms := branches(value)) and is_number(arms[2], 0):
         conditions, value = conditions + conjuncts(arms[0]), arms[1]
     reducing = {axis.var for axis in stage.reducing_axes}

@@ -185,8 +185,8 @@ class ModelComparison:
                 continue
             theirs = self._tensor(name)
             if (got.shape, got.dtype) != (theirs.shape, theirs.dtype):
-                found, right = (f"{each.dtype}{list(each.shape)}" for each in (got, theirs))
-                return f"{self._maker_of(name)} differs: {name!r} is {found}, not {right}", True
+                kind, right = (f"{each.dtype}{list(each.shape)}" for each in (got, theirs))
+                return f"{self._maker_of(name)} differs: {name!r} is {kind}, not {right}", True
             found = tolerance.excess(got, theirs, ignore_nan=self._has_nan)
             if not found.any() or self._is_undefined:
                 continue
@@ -257,7 +257,7 @@ def _beyond(got: Array, ours: Array, error: Array) -> Array:
 def _describe(
     name: str, wrong: Array, theirs: Array, shape: tuple[int, ...], part: OutputPart, error: Array
 ) -> str:
-    at = np.unravel_index(np.argmax(wrong), wrong.shape)
+    at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
     flat = int(np.ravel_multi_index(part.index_of(at), shape)) if shape else 0
     index = [int(i) for i in np.unravel_index(flat, theirs.shape)]
     ours, right = (

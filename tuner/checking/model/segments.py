@@ -59,7 +59,8 @@ def segments_of(
     names = {**{value: graph.names[value] for value in graph.inputs}, **names}
 
     def segment(result: Buffer) -> Segment:
-        nodes, inputs, constants = {producers[result]}, {}, {}
+        nodes, constants = {producers[result]}, {}
+        inputs: dict[Buffer, None] = {}
         waiting = list(producers[result].operands)
         while waiting:
             value = waiting.pop()

@@ -49,7 +49,7 @@ class PackedMatrix:
         codes = (values.astype(np.int16) + offset).astype(np.uint8)
         if bits == 4:
             codes = np.pad(codes, [(0, 0), (0, depth % 2)])
-            codes = codes[:, ::2] | codes[:, 1::2] << 4
+            codes = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8, copy=False)
         shape = rows, -(-depth // block)
         zeros = np.broadcast_to((zeros.astype(np.int16) + offset).astype(np.uint8), shape)
         is_middle = (zeros == 2 ** (bits - 1)).all()

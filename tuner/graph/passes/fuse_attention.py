@@ -150,7 +150,9 @@ def _mask_formula(data: Array, element: Expr) -> Expr | None:
     table, (i, j) = data.squeeze(), (element.indices[axis] for axis in axes)
     below, above = table[-1, 0], table[0, -1]
     offset = int((table[0] == below).sum()) - 1
-    if not np.array_equal(table, np.where(np.tri(*table.shape, offset, bool), below, above)):
+    if not np.array_equal(
+        table, np.where(np.tri(len(table), len(table.T), offset, bool), below, above)
+    ):
         return None
     if dtype == "bool":
         return j <= i + offset if below else j > i + offset
