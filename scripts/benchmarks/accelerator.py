@@ -130,7 +130,8 @@ def print_models(data: Path, budget: Mapping[str, Any]) -> None:
         for title, (name, target, goal) in MODELS.items():
             path = data / "models" / name
             if name in quantized_models.MODELS:
-                quantized_models.write_quantized(name, path := Path(folder, f"{name}.onnx"))
+                path = Path(folder, f"{name}.onnx")
+                quantized_models.write_quantized(quantized_models.MODELS[name], path)
             elif not path.is_file():
                 print(f"| {title} | there is no {path} |")
                 continue

@@ -5,7 +5,7 @@ accelerator do not depend on the weights.
 """
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,9 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
 
 
-class _Network:
+class OnnxNetwork:
+    """A float model that is being written, with random weights."""
+
     def __init__(self) -> None:
         self.random, self.nodes, self.weights = np.random.default_rng(0), [], []
 
@@ -50,7 +52,7 @@ class _Network:
         return self.node("Gemm", features, self.weight(1000, channels), self.weight(1000), transB=1)
 
 
-def _resnet50(net: _Network) -> str:
+def _resnet50(net: OnnxNetwork) -> str:
     x, channels = net.relu(net.conv("image", 3, 64, 7, 2)), 64
     x = net.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     for width, blocks, first_stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
@@ -62,7 +64,7 @@ def _resnet50(net: _Network) -> str:
     return net.classifier(x, channels)
 
 
-def _mobilenet_v2(net: _Network) -> str:
+def _mobilenet_v2(net: OnnxNetwork) -> str:
     x, channels = net.relu6(net.conv("image", 3, 32, 3, 2)), 32
     stages = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2))
     for growth, width, blocks, first_stride in (
@@ -79,29 +81,41 @@ def _mobilenet_v2(net: _Network) -> str:
     return net.classifier(net.relu6(net.conv(x, channels, 1280, 1)), 1280)
 
 
-MODELS: dict[str, Callable[[_Network], str]] = {
+MODELS: dict[str, Callable[[OnnxNetwork], str]] = {
     "resnet50": _resnet50,
     "mobilenet_v2": _mobilenet_v2,
 }
 
 
 class _Images(quantization.CalibrationDataReader):
-    def __init__(self) -> None:
-        self._left = list(np.random.default_rng(1).standard_normal((2, 1, 3, 224, 224), np.float32))
+    def __init__(self, shape: Sequence[int]) -> None:
+        self._left = list(np.random.default_rng(1).standard_normal((2, *shape), np.float32))
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return {"image": self._left.pop()} if self._left else None
 
 
-def write_quantized(name: str, path: Path) -> None:
-    net = _Network()
-    scores = helper.make_tensor_value_info(MODELS[name](net), TensorProto.FLOAT, (1, 1000))
-    image = helper.make_tensor_value_info("image", TensorProto.FLOAT, (1, 3, 224, 224))
-    graph = helper.make_graph(net.nodes, name, [image], [scores], net.weights)
+def write_quantized(
+    layers: Callable[[OnnxNetwork], str],
+    path: Path,
+    shape: Sequence[int] = (1, 3, 224, 224),
+    *,
+    symmetric: bool = True,
+    per_channel: bool = False,
+) -> None:
+    """Unless it is `symmetric`, the activations are uint8 with zero points."""
+    net = OnnxNetwork()
+    scores = helper.make_tensor_value_info(layers(net), TensorProto.FLOAT, (1, 1000))
+    image = helper.make_tensor_value_info("image", TensorProto.FLOAT, shape)
+    graph = helper.make_graph(net.nodes, path.stem, [image], [scores], net.weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "float.onnx").write_bytes(model.SerializeToString())
-        symmetric = {"ActivationSymmetric": True, "WeightSymmetric": True}
         quantization.quantize_static(
-            Path(folder, "float.onnx"), path, _Images(), extra_options=symmetric
+            Path(folder, "float.onnx"),
+            path,
+            _Images(shape),
+            per_channel=per_channel,
+            activation_type=quantization.QuantType["QInt8" if symmetric else "QUInt8"],
+            extra_options={"ActivationSymmetric": symmetric, "WeightSymmetric": True},
         )

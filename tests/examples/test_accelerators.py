@@ -33,3 +33,15 @@ def test_tile_add_is_four_calls_with_the_stride_of_the_matrix(tmp_path):
     (tmp_path / "mine.c").write_text(f"#include <stdio.h>\n{text}")
     output = subprocess.check_output(["make", "-sC", tmp_path, "test", "DRIVER=mine.c"], text=True)
     assert output == "2 2 4\n" * 4 + "kernel: passed\n"
+
+
+def test_dma_conv_calls_vtas_own_functions_and_counts_vectors(tmp_path):
+    exported("dma_conv_vectors", "conv2d:c=32,h=7,w=7,k=8,r=3,pad=1,bias=1,relu=1", tmp_path)
+    logging = """printf("%u %u %u %u %u %u %u\\n", x_size, y_size, x_stride, x_pad_before,
+                        y_pad_before, x_pad_after, y_pad_after);"""
+    text = (EXAMPLES / "dma_conv_vectors_driver.c").read_text()
+    text = text.replace("  vector *const box", f"{logging} vector *const box")
+    (tmp_path / "mine.c").write_text(f'#include <stdio.h>\n#include "driver.h"\n{text}')
+    output = subprocess.check_output(["make", "-sC", tmp_path, "test", "DRIVER=mine.c"], text=True)
+    assert "7 7 7 1 1 1 1\n" in output
+    assert output.endswith("kernel_packed: passed\n")

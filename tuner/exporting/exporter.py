@@ -18,6 +18,7 @@ from tuner.errors import InputError, ScheduleError
 from tuner.exporting.agreement import agree_on_weights
 from tuner.exporting.formats import FORMATS, format_name, format_named
 from tuner.exporting.guesses import Guess, choose_guesses
+from tuner.exporting.host_notes import host_notes
 from tuner.exporting.isolation import run_isolated
 from tuner.exporting.job import Job
 from tuner.exporting.program_check import why_not_run
@@ -147,6 +148,9 @@ def export(
         if setting != default:
             assert setting.threads is not None
             hardware = open_target(target or setting.target, setting.threads)
+            if hardware.accelerator is not None and not is_accelerator:
+                loaded = load_workload(workload, dims, hardware)  # its tasks may be others
+                ids = [distinct.record.workload_id for distinct in loaded.tasks]
         trials = tuple(
             choose_trial(store, setting.scope(i), winograd) if store else None for i in ids
         )
@@ -171,6 +175,7 @@ def export(
             trials = tuple(None if i in guesses else trial for i, trial in enumerate(trials))
             excluded = () if winograd else ("winograd",)
             trials, guesses = agree_on_weights(loaded, hardware, trials, guesses, store, excluded)
+            notes = host_notes(loaded, hardware, trials, store)
     compiler = find_compiler(cc, _architecture(hardware, format)) if kind.needs_compiler else ()
 
     job = Job(loaded, hardware, trials, name, compiler, space_file, guesses)

@@ -1,5 +1,6 @@
 import functools
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +8,7 @@ from search_spaces.accelerator.description import Description
 from search_spaces.accelerator.reading import presets
 from search_spaces.accelerator.target import AcceleratorTarget
 from search_spaces.space import realize
+from search_spaces.task import Task
 from tuner.checking.host_arrays import check_program
 from tuner.checking.reference import expect, make_inputs
 from tuner.exporting.program_check import Built, functions_of
@@ -34,11 +36,17 @@ class Machine:
         return Toolchain.with_simulator(STRICT, self.description)
 
     def select(self, workload):
-        task = load_workload(workload, {}).tasks[0].task
+        task = workload if isinstance(workload, Task) else load_workload(workload, {}).tasks[0].task
         return SpaceOptions.parse("auto", self.target).select([task], self.target)[0]
 
     def space(self, workload):
         return next(iter(self.select(workload).chosen.values()))
+
+    @staticmethod
+    def any_point(space, random):
+        choices = space.parameters.items()
+        points = [{name: random.choice(each) for name, each in choices} for _ in range(99)]
+        return space.legal_points(points)[0]
 
     def run(self, space, params, inputs=None):
         """The simulated cycles of a point and its outputs, which must equal the reference's."""
@@ -68,3 +76,13 @@ def gemmini():
 @pytest.fixture(scope="session")
 def vta():
     return Machine(Machine.preset_table("vta"))
+
+
+@pytest.fixture(scope="session")
+def rocc():
+    return Machine(Machine.preset_table("gemmini-rocc"))
+
+
+@pytest.fixture(scope="session")
+def npu():
+    return Machine(tomllib.loads((Path(__file__).parents[3] / "examples/npu.toml").read_text()))

@@ -8,7 +8,9 @@ import pytest
 from tvm import relax
 
 import tuner
+from search_spaces.accelerator.templating import driver_header
 from tuner.errors import InputError
+from tuner.schedules.targets import open_target
 
 SPEC = "conv2d:c=20,h=9,w=7,k=24,r=3,pad=1,stride=2,bias=1,relu=1,dtype=int8"
 FILES = ["Makefile", "conv.c", "conv.h", "driver.h", "sim.c", "test_conv.c"]
@@ -119,3 +121,16 @@ def test_a_whole_model_is_one_function_with_its_weights_inside(tmp_path):
     subprocess.run(["gcc", *strict, "main.c", "kernel.c", "sim.c"], cwd=tmp_path, check=True)
     result = subprocess.check_output([tmp_path / "a.out"], input=given.tobytes())
     assert result == (given @ weights[0] @ weights[1]).tobytes()
+
+
+def test_export_says_that_nothing_runs_on_a_driver_that_does_nothing(tmp_path):
+    header = driver_header(open_target("gemmini", 1).accelerator)
+    (tmp_path / "idle.c").write_text(
+        "#include <stdint.h>\n" + "{}\n".join(re.findall(r"void gemmini_\w+\(.*\)", header)) + "{}"
+    )
+    spec, options = "matmul:m=16,n=16,k=16,dtype=int8", {"target": "gemmini", "db": tmp_path / "db"}
+    tuner.tune(spec, driver=tmp_path / "idle.c", trials=3, **options)
+    result = tuner.export(spec, tmp_path / "out", **options)
+    assert not result.tasks[0].tuned
+    assert result.notes[0] == "Nothing runs on the accelerator."
+    assert "every trial on the accelerator failed (wrong: 256 of 256" in result.notes[1]
