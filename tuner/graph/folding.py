@@ -64,7 +64,8 @@ def fold_stage(stage: Stage, data: Mapping[Buffer, Array]) -> Array:
         if stage.reducer and stage.init is not None:
             over = tuple(position for position, axis in enumerate(stage.axes) if axis.reduces)
             combine = FUNCTIONS[REDUCER_NODES[stage.reducer].__name__]
-            values = combine.reduce(values, over, initial=stage.init.value)  # type: ignore[attr-defined]
+            start = _ArrayEvaluator(data).visit(stage.init, {})
+            values = combine.reduce(values, over, initial=start)  # type: ignore[attr-defined]
         return np.array(values, dtype, order="C")
     except NotEvaluable:
         func = task_of([*stage.sources, stage.buffer], [stage], ()).func
