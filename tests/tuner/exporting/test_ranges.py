@@ -48,9 +48,11 @@ def test_a_range_is_tuned_as_ordinary_tasks_that_share_their_packing(tuned):
         result.tasks[1].workload_id
         == load_workload(MATMUL.replace("1..", ""), {}).source.tasks[0][0].workload_id
     )
-    assert len({task.trial.record.params["vectors"] for task in export.tasks}) == 1
+    # A bucket with no trial of the chosen packing gets a guess.
+    assert len({task.trial.record.params["vectors"] for task in export.tasks if task.trial}) == 1
     with sqlite3.connect(folder / "t.db") as db:
-        assert db.execute("SELECT source, COUNT(*) FROM best_schedules").fetchall() == [(MATMUL, 2)]
+        assert db.execute("SELECT name FROM sources").fetchall() == [(MATMUL,)]
+        assert db.execute("SELECT COUNT(*) FROM best_schedules").fetchall() == [(2,)]
     with tuner.Database(folder / "t.db") as db:
         assert len(db.best("matmul:n=96,k=32", dims={"m": (1, 40)})) == 2
 
