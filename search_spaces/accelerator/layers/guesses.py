@@ -16,7 +16,7 @@ from search_spaces.accelerator.tiling import block_sizes
 TilingChoices = Mapping[str, Sequence[Any]]
 _EITHER = (False, True)
 #: Which loop is outermost, and which operands are held.
-_STRATEGIES = (
+_STRATEGIES: Sequence[Mapping[str, bool]] = (
     {},
     {"hold_a": True},
     {"hold_a": True, "hold_b": True},

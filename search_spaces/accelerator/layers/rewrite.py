@@ -168,7 +168,8 @@ class _ChainRewriter:
         task, reads = self._task, [each for each in self._buffers if each not in set(self._written)]
         flow = FrozenFlow.of(task.func, task.constants, self._after) if self._after else None
         after = flow.without(flow.worth_inlining()).stages if flow else ()
-        needed, before = {*reads, *(s for stage in after for s in stage.sources)}, []
+        needed = {*reads, *(source for stage in after for source in stage.sources)}
+        before: list[Stage] = []
         for stage in reversed(self._before):
             if stage.buffer in needed or stage.buffer in set(task.func.params):
                 needed.update(stage.sources)

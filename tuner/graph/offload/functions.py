@@ -31,7 +31,8 @@ def chain_function(
     first, stages, placed = layers[0], [], []
     shape = first.batch, first.y.extent, first.x.extent, first.channels
     params = [new_buffer(f"x{number}", shape, dtype) for number in range(first.inputs)]
-    sources, ranges = list(params), {}
+    sources = list(params)
+    ranges: dict[int, Sequence[float]] = {}
     for number, (layer, arrays) in enumerate(zip(layers, constants, strict=True)):
         positions = {f"x{i}": i for i in range(layer.inputs * (number == 0))}
         suitable = _suitable_ranges(layer, arrays)
@@ -78,7 +79,7 @@ def _stages_of(
     if layer.kind == "max_pool":
         return [*stages, reduce("max_pool", extents, over, term, "max")]
     if layer.kind in ("sum", "terms") and math.prod(over.values()) == 1:
-        stages.append(compute("add", extents, lambda *at: term(*at, 0, 0, 0, 0)))
+        stages.append(compute("add", extents, lambda n, y, x, k: term(n, y, x, k, 0, 0, 0, 0)))
     else:
         stages.append(reduce(layer.kind, extents, over, term))
     sums = stages[-1].buffer
@@ -92,8 +93,9 @@ def _stages_of(
             scaled = meaning.float_scaled(total, load(arrays["scale"], [0]))
         else:
             channel = at[-1:] if stage.per_channel else [0]
-            factor = [load(arrays[name], channel) for name in ("multipliers", "shifts")]
-            scaled = meaning.integer_scaled(total, *factor, tirx.const(int(stage.round_twice)))
+            multiplier, shift = (load(arrays[name], channel) for name in ("multipliers", "shifts"))
+            twice = tirx.const(int(stage.round_twice))
+            scaled = meaning.integer_scaled(total, multiplier, shift, twice)
         bounds = (tirx.const(each, "int32") for each in (stage.zero_point, stage.low, stage.high))
         return meaning.stored(scaled, next(bounds), next(bounds), next(bounds), dtype)
 
