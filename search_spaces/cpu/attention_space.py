@@ -1,4 +1,4 @@
-"""Attention as one task: in blocks with a running softmax, or plainly, one stage after another."""
+"""Attention as one task: in blocks with a running softmax, a query at a time, or stage by stage."""
 
 import functools
 import math
@@ -28,6 +28,8 @@ _LARGEST_TILE = 8
 _IN_FLIGHT = 10
 # The cost of one weight's exponential, maximum and sum, and of one scalar copy, in multiply-adds.
 _SOFTMAX_COST, _COPY_COST = 16, 3
+# The rowwise form reads this many keys for one head before it turns to the next.
+_RUN = 8
 
 
 class AttentionSpace(SearchSpace):
@@ -53,7 +55,7 @@ class AttentionSpace(SearchSpace):
         self._queries, self._keys = largest(a.queries.extent), largest(a.keys.extent)
         self._scores = self._heads * self._queries * self._keys
         self.parameters = {
-            "form": ("blocked", "plain"),
+            "form": ("blocked", "plain", "rowwise"),
             "vectors": (1, 2, 3, 4),
             "keys": (24, 48, 96, 192),
             "pack": (False, True),
@@ -69,6 +71,8 @@ class AttentionSpace(SearchSpace):
                 "pack": False,
                 "parts": min(int(params["parts"]), 1),
             }
+        if params["form"] == "rowwise":
+            return {**params, "vectors": 1, "keys": 24, "pack": False}
         enough = [int(n) for n in self.parameters["keys"] if int(n) >= self._keys]
         vectors = min(int(params["vectors"]), -(-self._queries // self._lanes))
         return {**params, "vectors": vectors, "keys": min([int(params["keys"]), *enough])}
@@ -76,6 +80,8 @@ class AttentionSpace(SearchSpace):
     def check(self, params: Params) -> None:
         if params["form"] == "plain" and self._scores > _MOST_PLAIN_SCORES and self._queries > 4:
             raise Rejected("its scores would not stay in the cache")
+        if params["form"] == "rowwise" and self._queries > self._lanes:
+            raise Rejected("it would read the keys again for each of many queries")
 
     def first_guesses(self) -> Iterable[Params]:
         points = [
@@ -94,6 +100,8 @@ class AttentionSpace(SearchSpace):
         blocks = -(-self._queries // (vectors * self._lanes))
         if params["form"] == "plain":
             head, blocks = self._queries * self._keys * (3 * length / self._lanes + 8), 1
+        elif params["form"] == "rowwise":
+            head, blocks = self._queries * self._keys * (length / self._lanes + 12), self._queries
         else:
             in_flight = min(self._tile(vectors) * vectors / _IN_FLIGHT, 1)
             block = self._keys * (length / in_flight + _SOFTMAX_COST)
@@ -111,6 +119,9 @@ class AttentionSpace(SearchSpace):
     def variant(self, params: Params) -> Variant:
         if params["form"] == "plain":
             return self._plain.variant(self._plain_point(params))
+        if params["form"] == "rowwise":
+            args = {"lanes": self._lanes, "run": _RUN, "parts": int(params["parts"])}
+            return self._before.then(Variant("rowwise_attention", 1, args))
         tile = self._tile(vectors := int(params["vectors"]))
         blocking = {"lanes": self._lanes, "vectors": vectors, "tile": tile}
         blocking |= {"tiles": int(params["keys"]) // tile, "parts": int(params["parts"])}
@@ -119,7 +130,7 @@ class AttentionSpace(SearchSpace):
         )
 
     def schedule(self, builder: ScheduleBuilder, params: Params) -> None:
-        """The blocked form is a finished loop nest."""
+        """The other forms are finished loop nests."""
         if params["form"] == "plain":
             self._plain.schedule(builder, self._plain_point(params))
 

@@ -83,6 +83,9 @@ REWRITES = {
     ("blocked_attention", 1): Rewrite(
         "search_spaces.variants.attention.blocked:rewrite", 2.0, takes_ranges=True
     ),
+    ("rowwise_attention", 1): Rewrite(
+        "search_spaces.variants.attention.rowwise:rewrite", 2.0, takes_ranges=True
+    ),
     ("narrow_weights", 1): Rewrite("search_spaces.variants.narrow.rewrite:rewrite", 2.0),
     ("float32_sums", 1): Rewrite("search_spaces.variants.narrow.halves:rewrite"),
     ("normalized", 1): Rewrite("search_spaces.variants.v2.normalization:rewrite"),

@@ -75,6 +75,23 @@ def test_the_first_guess_and_another_point_are_right(name, check_point):
         check_point(space, point)
 
 
+@pytest.mark.parametrize(
+    "task",
+    [
+        lambda: attention(6, 3, 21, 5, 12, groups=3, mask="causal"),
+        lambda: attention(2, 4, 32, 32, mask="future", after=zero_for_nan),
+    ],
+)
+def test_a_few_queries_are_right_one_at_a_time(task, check_point):
+    space = AttentionSpace(task(), HOST)
+    check_point(space, space.normalize({"form": "rowwise", "parts": 2}))
+
+
+def test_a_decoders_step_starts_from_the_rowwise_form():
+    space = AttentionSpace(attention(12, 1, 1024, 64), HOST)
+    assert next(iter(space.first_guesses()))["form"] == "rowwise"
+
+
 def test_memory_does_not_grow_with_the_square_of_the_length():
     space = AttentionSpace(attention(1, 8192, 8192, 16), HOST)
     for guess in islice(space.first_guesses(), 2):
