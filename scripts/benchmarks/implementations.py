@@ -33,6 +33,16 @@ def ours(library: Path, inputs: Arrays, constants: Arrays, source: Path | None =
     return functools.partial(function, *inputs.values())
 
 
+def our_step(library: Path, inputs: Arrays) -> Call:
+    """A decoder's step on a cache that the library made itself, and so extends in place."""
+    import tuner
+
+    function, (ids, mask, *cache) = tuner.load(library), inputs.values()
+    earlier = mask[:, ids.shape[1] :]
+    _, *cache = function(0 * earlier, earlier, *(each[:, :, :0] for each in cache))
+    return functools.partial(function, ids, mask, *cache)
+
+
 def peak(dtype: str, threads: int) -> Call:
     """A loop of multiply-adds that touches no memory."""
     use_tvm_threads(threads)

@@ -9,7 +9,7 @@ import functools
 import importlib.util
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +40,7 @@ class TransformerCase:
     model: Callable[[], Path]
     original: Callable[[], Path]
     inputs: Callable[[], Iterator[Inputs]]
+    dims: Callable[[Path, Inputs], Mapping[str, int | str]] = files.sizes_of
 
 
 def main(argv: Sequence[str]) -> None:
@@ -57,10 +58,11 @@ def main(argv: Sequence[str]) -> None:
     rows, notes = [], []
     for case, threads in itertools.product(cases, options.threads):
         model, samples = case.model(), list(itertools.islice(case.inputs(), _PASSAGES))
-        sizes = files.sizes_of(model, samples[0]).items()
+        sizes = case.dims(model, samples[0]).items()
         flags = [word for name, size in sizes for word in ("--dim", f"{name}={size}")]
         library = tune(str(model), threads, options, flags, trials=options.trials).library
-        times = _times(model, library, samples[0], threads)
+        is_step = case.name.endswith("step")
+        times = _times(model, library, samples[0], threads, is_step)
         peers = [times.get(name) for name in ("onnxruntime", "OpenVINO")]
         rows.append(
             [
@@ -70,7 +72,7 @@ def main(argv: Sequence[str]) -> None:
                 *(f"{each:.3g}" for each in _distances(case, library, samples)),
             ]
         )
-        if case.name.endswith("step"):
+        if is_step:
             rate, peak = files.packed_bytes(model) / times["ours"], _bandwidth(threads)
             notes.append(
                 f"On {threads}, a step reads its weights at {rate / 1e9:.1f} GB/s, which is "
@@ -112,12 +114,19 @@ def _cases(options: argparse.Namespace) -> Iterator[TransformerCase]:
         model = partial(made, f"{options.decoder.stem}_q4", files.write_four_bits, decoder)
         for name in ("prompt", "step"):
             inputs = partial(_decoder_inputs, decoder(), options.tokenizer, name == "step")
-            yield TransformerCase(f"4-bit decoder, {name}", "1.3x", model, decoder, inputs)
+            yield TransformerCase(f"4-bit decoder, {name}", "1.3x", model, decoder, inputs, _ranges)
 
 
 def _sound(model: Path) -> Iterator[Inputs]:
     (features,) = onnx.load(model, load_external_data=False).graph.input
     yield {features.name: np.random.default_rng(0).uniform(-1, 1, (1, 80, 3000)).astype("float32")}
+
+
+def _ranges(model: Path, _: Inputs) -> dict[str, str]:
+    """One library serves the prompt and the step."""
+    ids, _mask, cache, *_others = onnx.load(model, load_external_data=False).graph.input
+    (batch, seq), past = ids.type.tensor_type.shape.dim, cache.type.tensor_type.shape.dim[2]
+    return {batch.dim_param: "1", seq.dim_param: f"1..{TOKENS}", past.dim_param: f"0..{TOKENS}"}
 
 
 def _decoder_inputs(model: Path, tokenizer: str, is_step: bool) -> Iterator[Inputs]:
@@ -136,11 +145,15 @@ def _decoder_inputs(model: Path, tokenizer: str, is_step: bool) -> Iterator[Inpu
         yield inputs
 
 
-def _times(model: Path, library: Path, inputs: Inputs, threads: int) -> dict[str, float]:
+def _times(
+    model: Path, library: Path, inputs: Inputs, threads: int, is_step: bool
+) -> dict[str, float]:
     setups = {
         "ours": partial(implementations.ours, library, inputs, {}),
         "onnxruntime": partial(implementations.onnxruntime_model, model, inputs, threads),
     }
+    if is_step:
+        setups["ours"] = partial(implementations.our_step, library, inputs)
     if importlib.util.find_spec("openvino"):
         setups["OpenVINO"] = partial(implementations.openvino_model, model, inputs, threads)
     with open_processes(list(setups)) as processes:

@@ -23,7 +23,7 @@ from tuner.exporting.shared_library import compiled, why_not_symbol
 from tuner.exporting.templating import render
 from tuner.graph.distinct_tasks import workload_at
 from tuner.graph.task_graph import Graph, Tensor, Workload
-from tuner.runtime import binding, manifest
+from tuner.runtime import binding, caches, manifest
 from tuner.system.compiler import CompileError, run_tool
 from tuner.system.output import GENERATED
 
@@ -37,7 +37,7 @@ def write(job: Job, folder: Path) -> None:
         linker.link_shared(folder / f"lib{name}.so")
         linker.link_static(folder / f"lib{name}.a")
         (linker.folder / "library.h").replace(folder / f"{name}.h")
-    sources = [_without_our_imports(module) for module in (manifest, binding)]
+    sources = [_without_our_imports(module) for module in (manifest, caches, binding)]
     for file, text in {
         f"{name}.py": render("library.py", name=name, sources=sources),
         "Makefile": render("library_Makefile", **interface_values(job, name)),

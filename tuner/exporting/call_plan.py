@@ -1,7 +1,7 @@
 """Turns a graph into lists of kernel calls, with a place in memory for every operand."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -48,11 +48,22 @@ class Copy:
     size: int
 
 
+@dataclass(frozen=True)
+class Append:
+    """A copy of new rows, which go after the first `offset` bytes of an output."""
+
+    source: Place
+    output: int
+    offset: int
+    size: int
+
+
 @dataclass(frozen=True, eq=False)
 class CallPlan:
     """The calls that run a graph, in order, and the memory that they need.
 
-    `prepare_calls` run the tasks' `prepare` functions, and `kernel_calls` their kernels.
+    `prepare_calls` run the tasks' `prepare` functions, and `kernel_calls` their kernels. If the
+    graph has caches, `in_place` does the work of those with each cache in its output's buffer.
     """
 
     prepare_calls: tuple[TaskCall, ...]
@@ -61,6 +72,11 @@ class CallPlan:
     weights: bytearray
     state_bytes: int
     arena_bytes: int
+    in_place: tuple[TaskCall | Append, ...] = ()
+
+    @property
+    def every_kernel_call(self) -> list[TaskCall]:
+        return [each for each in (*self.kernel_calls, *self.in_place) if isinstance(each, TaskCall)]
 
 
 def plan_calls(
@@ -101,7 +117,29 @@ def plan_calls(
         memory.weights,
         memory.state_bytes,
         memory.arena.size,
+        tuple(_in_place(graph, kernel_calls, memory)) if graph.caches else (),
     )
+
+
+def _in_place(
+    graph: Graph, calls: Sequence[TaskCall], memory: "_Memory"
+) -> Iterator[TaskCall | Append]:
+    """The calls without the two that copy a cache: to join its rows, and to reorder its axes."""
+    pasts = {graph.inputs[cache.input]: cache.output for cache in graph.caches}
+    presents = {graph.outputs[output].storage for output in pasts.values()}
+    moved: dict[Tensor, Place] = {}
+    for step, call in zip(graph.steps, calls, strict=True):
+        if (output := pasts.get(step.tensors[0].storage)) is not None:
+            past, rows, whole = step.tensors
+            source = moved.get(rows.storage) or memory.place(rows)
+            moved[whole.storage] = Place("output", output)
+            yield Append(source, output, size_of(past), size_of(rows))
+            if (usual := memory.place(whole)).region == "output" and usual.index != output:
+                yield Append(Place("output", output), usual.index, 0, size_of(whole))
+        elif step.tensors[-1].storage not in presents:
+            # The arena gives one place to many tensors, but not to two of one step.
+            places = {memory.place(t): moved[t.storage] for t in step.tensors if t.storage in moved}
+            yield TaskCall(call.task, tuple(places.get(at, at) for at in call.operands))
 
 
 def size_of(tensor: Tensor) -> int:

@@ -2,7 +2,7 @@
 
 Rounding errors grow through a model, so no one tolerance suits its result. The graph is instead
 walked step by step, each kernel being compared with the reference on the values that really reach
-it. The library's single call must then give those very bits.
+it. The library's single call must then give those very bits, also with its caches in place.
 
 With ranges, all that is done at both ends and at odd sizes, and each bucket is run at two more.
 """
@@ -10,6 +10,7 @@ With ranges, all that is done at both ends and at odd sizes, and each bucket is 
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +63,9 @@ def check_library(job: Job, path: Path) -> tuple[dict[Tensor, Array], list[Array
 
     def check_at(sizes: Sizes) -> tuple[dict[Tensor, Array], list[Array]]:
         named = {size_name(size): sizes[size.name] for size in ranges}
-        call = functools.partial(library_of(manifest, code.symbols), **named)
-        return _check_graph(kernels.job_at(sizes), functions_at(sizes), programs, call)
+        forms = dict.fromkeys([replace(manifest, caches=()), manifest])
+        calls = [functools.partial(library_of(form, code.symbols), **named) for form in forms]
+        return _check_graph(kernels.job_at(sizes), functions_at(sizes), programs, calls)
 
     odd = odd_inside(ranges)
     check_tasks(kernels.job_at(odd), functions_at(odd), programs)
@@ -79,19 +81,20 @@ def check_library(job: Job, path: Path) -> tuple[dict[Tensor, Array], list[Array
 
 
 def _check_graph(
-    job: Job, functions: Any, programs: Sequence[Program], call: Callable[..., Any]
+    job: Job, functions: Any, programs: Sequence[Program], calls: Sequence[Callable[..., Any]]
 ) -> tuple[dict[Tensor, Array], list[Array]]:
     graph = job.workload.graph
     inputs = graph_inputs(graph)
     wanted = walk_steps(job, functions, programs, inputs)
-    results = call(*(_misaligned(inputs[tensor]) for tensor in graph.inputs))
-    results = results if isinstance(results, tuple) else (results,)
-    for tensor, got, right in zip(graph.outputs, results, wanted, strict=True):
-        if got.shape != right.shape or got.tobytes() != right.tobytes():
-            raise ScheduleError(
-                f"one call of the library gives another {tensor.name!r} than its steps one by one, "
-                "as when a function reads its output before writing it"
-            )
+    for call in calls:
+        results = call(*(_misaligned(inputs[tensor]) for tensor in graph.inputs))
+        results = results if isinstance(results, tuple) else (results,)
+        for tensor, got, right in zip(graph.outputs, results, wanted, strict=True):
+            if got.shape != right.shape or got.tobytes() != right.tobytes():
+                raise ScheduleError(
+                    f"one call of the library gives another {tensor.name!r} than its steps one by "
+                    "one, as when a function reads its output before writing it"
+                )
     return inputs, wanted
 
 

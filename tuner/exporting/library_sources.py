@@ -22,7 +22,7 @@ from tuner.exporting.job import Job
 from tuner.exporting.program_check import function_name
 from tuner.exporting.templating import render
 from tuner.graph.task_graph import Graph, Tensor
-from tuner.runtime.manifest import ALIGNMENT, ArraySpec, CallStatus, Manifest, SizeSpec
+from tuner.runtime.manifest import ALIGNMENT, ArraySpec, CacheSpec, CallStatus, Manifest, SizeSpec
 from tuner.runtime.sources import runtime_source
 from tuner.system.output import GENERATED
 
@@ -54,6 +54,7 @@ def interface_values(job: Job, name: str) -> dict[str, Any]:
         "sizes": sizes,
         "inputs": inputs,
         "outputs": outputs,
+        "caches": job.workload.graph.caches,
         "constants": [each for each in inputs if each.constant],
         "architecture": job.target.architecture,
         "warnings": " ".join(WARNINGS),
@@ -116,12 +117,13 @@ class LibrarySources:
             cpu_flags=cpu.required_flags,
             threads=target.threads,
             sizes=_size_specs(self.job),
+            caches=tuple(CacheSpec(**vars(cache)) for cache in graph.caches),
         )
 
     def _memory(self) -> CallMemory:
         graph, plan = self._graph, self.plan
         strict = self._read_aligned("prepare", plan.prepare_calls)
-        strict |= self._read_aligned("kernel", plan.kernel_calls)
+        strict |= self._read_aligned("kernel", plan.every_kernel_call)
         places = [Place("input", i) for i in range(len(graph.inputs))]
         places += [Place("output", i) for i in range(len(graph.outputs))]
         size, staged = plan.arena_bytes + plan.state_bytes, {}

@@ -8,6 +8,7 @@ from tuner.errors import InputError
 from tuner.system.compiler import CompileError, run_tool
 
 _ENDINGS = ("", "_with", "_pack", "_memory_bytes", "_status_text", "_prepare", "_run", "_step")
+_CACHE_ENDINGS = ("_in_place", "_run_in_place")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class LibraryLinker:
 
     @property
     def _entry_points(self) -> list[str]:
-        return [self.name + ending for ending in _ENDINGS]
+        return [self.name + ending for ending in (*_ENDINGS, *_CACHE_ENDINGS)]
 
     def _tool(self, name: str) -> str:
         """The one of the compiler's binutils, which knows the target's objects."""

@@ -91,7 +91,7 @@ class _Packer:
 def _functions(programs: Sequence[Program], plan: CallPlan) -> dict[str, PrimFunc]:
     """Each function, ready for the caller's arrays wherever a call gives it one."""
     from_caller: dict[str, set[int]] = {}
-    for part, calls in (("prepare", plan.prepare_calls), ("kernel", plan.kernel_calls)):
+    for part, calls in (("prepare", plan.prepare_calls), ("kernel", plan.every_kernel_call)):
         for call in calls:
             from_caller.setdefault(function_name(part, call.task), set()).update(
                 i for i, place in enumerate(call.operands) if place.region in ("input", "output")

@@ -36,6 +36,18 @@ class Step:
     tensors: tuple[Tensor, ...]
 
 
+@dataclass(frozen=True)
+class Cache:
+    """An input and the output that only extends it along `axis`, by their positions.
+
+    One step reads the input. It also takes the new rows, and gives all with that axis outermost.
+    """
+
+    input: int
+    output: int
+    axis: int
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A workload as calls of tasks, in order.
@@ -48,6 +60,7 @@ class Graph:
     outputs: tuple[Tensor, ...]
     steps: tuple[Step, ...]
     bindable: tuple[Tensor, ...] = ()
+    caches: tuple[Cache, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

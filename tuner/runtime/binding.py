@@ -1,6 +1,6 @@
 """An exported library as a function of NumPy arrays.
 
-An export's NAME.py is made of manifest.py and this file, so both import nothing else of ours.
+An export's NAME.py joins manifest.py, caches.py and this file, so they import nothing else of ours.
 """
 
 import ast
@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tuner.errors import InputError, TunerError
+from tuner.runtime.caches import CacheLayout
 from tuner.runtime.manifest import ALIGNMENT, ArraySpec, CallStatus, Manifest, SizeSpec
 
 Array = NDArray[Any]
@@ -35,7 +36,8 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 
 
 def library_of(manifest: Manifest, symbols: ctypes.CDLL) -> "Library":
-    prepare, run = (symbols[f"{manifest.symbol}_{part}"] for part in ("prepare", "run"))
+    parts = "prepare", "run_in_place" if manifest.caches else "run"
+    prepare, run = (symbols[f"{manifest.symbol}_{part}"] for part in parts)
     return (RangedLibrary if manifest.sizes else Library)(manifest, prepare, run, {})
 
 
@@ -162,6 +164,10 @@ class RangedLibrary(Library):
     ) -> None:
         super().__init__(manifest, prepare, run, bound)
         self._for_shapes = functools.lru_cache(1024)(self._at_shapes)
+        highs = {size.name: size.high for size in manifest.sizes}
+        self._longest = [
+            _extent(self.outputs[c.output].shape[c.axis], highs) for c in manifest.caches
+        ]
 
     def __call__(self, /, *arrays: Array, **named: Any) -> Any:
         given = tuple(
@@ -175,17 +181,21 @@ class RangedLibrary(Library):
 
     def _at_shapes(
         self, shapes: tuple[tuple[int, ...], ...], given: tuple[tuple[str, int], ...]
-    ) -> Library:
+    ) -> Callable[..., Any]:
         """This library with fixed sizes. It shares the packed constants."""
         sizes = self._sizes_from(shapes, dict(given))
+        shape_at = functools.cache(lambda shape: tuple(_extent(n, sizes) for n in shape))
         inputs, outputs = (
-            tuple(replace(s, shape=tuple(_extent(n, sizes) for n in s.shape)) for s in specs)
+            tuple(ArraySpec(s.name, shape_at(s.shape), s.dtype) for s in specs)
             for specs in (self._manifest.inputs, self._manifest.outputs)
         )
         values, run = [ctypes.c_int64(sizes[size.name]) for size in self.sizes], self._run
         fixed = object.__new__(Library)
         vars(fixed).update(vars(self), _run=lambda state, *arrays: run(state, *values, *arrays))
-        fixed._take_shapes(replace(self._manifest, inputs=inputs, outputs=outputs, sizes=()))
+        manifest = replace(self._manifest, inputs=inputs, outputs=outputs, sizes=())
+        if manifest.caches:
+            return _InPlaceCall(fixed, manifest, self._longest)
+        fixed._take_shapes(manifest)
         return fixed
 
     def _sizes_from(self, shapes: Sequence[Sequence[int]], sizes: dict[str, int]) -> dict[str, int]:
@@ -208,6 +218,30 @@ class RangedLibrary(Library):
                     "export it with a wider range"
                 )
         return sizes
+
+
+class _InPlaceCall:
+    """A library at fixed sizes that is given the buffer of each cache, and not its two arrays."""
+
+    def __init__(self, library: Library, manifest: Manifest, longest: Sequence[int]) -> None:
+        inputs, outputs = list(manifest.inputs), dict(enumerate(manifest.outputs))
+        free = [position for position, _, _ in library._free]
+        self._library, self._caches = library, []
+        for cache, most in zip(manifest.caches, longest, strict=True):
+            past, present = inputs[cache.input], outputs.pop(cache.output)
+            layout = CacheLayout(present.shape, present.dtype, cache.axis, most)
+            inputs[cache.input] = ArraySpec(past.name, layout.stored_shape, past.dtype)
+            self._caches.append((free.index(cache.input), past, layout, cache.output))
+        self._others = list(outputs)
+        library._take_shapes(replace(manifest, inputs=(*inputs,), outputs=(*outputs.values(),)))
+
+    def __call__(self, *arrays: Array) -> Any:
+        given, results = list(arrays), {}
+        for position, past, layout, output in self._caches:
+            given[position], results[output] = layout.extend(_checked(given[position], past))
+        others = self._library(*given)
+        results |= zip(self._others, others if type(others) is tuple else [others], strict=True)
+        return results[0] if len(results) == 1 else tuple(results[i] for i in range(len(results)))
 
 
 def _extent(extent: int | str, sizes: Mapping[str, int]) -> int:

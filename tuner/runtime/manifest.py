@@ -63,11 +63,22 @@ class ArraySpec:
 
 
 @dataclass(frozen=True)
+class CacheSpec:
+    """The positions of an input and of the output that only extends it, and the axis that grows."""
+
+    input: int
+    output: int
+    axis: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The description that an exported library carries of itself.
 
     `{symbol}_prepare(state, *inputs)` fills the state, and `{symbol}_run(state, *sizes, *inputs,
-    *outputs)` reads it. `bindable` and `prepare_reads` are positions among the inputs.
+    *outputs)` reads it. `bindable` and `prepare_reads` are positions among the inputs. With
+    `caches`, `{symbol}_run_in_place` takes each one's buffer for its input, and leaves out its
+    output.
     """
 
     symbol: str
@@ -81,6 +92,7 @@ class Manifest:
     cpu_flags: tuple[str, ...]
     threads: int
     sizes: tuple[SizeSpec, ...] = ()
+    caches: tuple[CacheSpec, ...] = ()
     format: int = FORMAT
 
     def to_bytes(self) -> bytes:
@@ -113,6 +125,7 @@ def read_manifest(content: bytes | mmap.mmap, path: Path) -> Manifest:
         for key in ("inputs", "outputs"):
             fields[key] = [ArraySpec(a["name"], tuple(a["shape"]), a["dtype"]) for a in fields[key]]
         fields["sizes"] = [SizeSpec(**size) for size in fields.get("sizes", ())]
+        fields["caches"] = [CacheSpec(**cache) for cache in fields.get("caches", ())]
         fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
         return Manifest(**fields)
     except (ValueError, KeyError, TypeError):

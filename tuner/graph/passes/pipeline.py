@@ -1,5 +1,7 @@
 """The order of the passes: operators become stages, and stages become tasks."""
 
+from dataclasses import replace
+
 from tuner.graph.operator_graph import OperatorGraph
 from tuner.graph.passes.context import PassContext
 from tuner.graph.passes.cut_tasks import cut_tasks
@@ -8,6 +10,7 @@ from tuner.graph.passes.fold_constants import fold_constants
 from tuner.graph.passes.fold_scales import fold_scales
 from tuner.graph.passes.fuse import fuse
 from tuner.graph.passes.fuse_attention import fuse_attention
+from tuner.graph.passes.keep_caches import keep_caches
 from tuner.graph.passes.match_quantized_adds import match_quantized_adds
 from tuner.graph.passes.offload_layers import offload_layers
 from tuner.graph.passes.share_conversions import share_conversions
@@ -28,11 +31,12 @@ def rewritten(graph: OperatorGraph, context: PassContext) -> OperatorGraph:
 
 def lower_graph(graph: OperatorGraph, context: PassContext) -> Graph:
     """Leaves `graph` as it is, so that it can be lowered again in another context."""
-    stages = expand_operators(offload_layers(rewritten(graph, context), context), context)
+    graph, caches = keep_caches(rewritten(graph, context), context)
+    stages = expand_operators(offload_layers(graph, context), context)
     widen_halves(stages)
     fold_scales(stages)
     transpose_results(stages)
     units = fuse(stages)
     if context.target is None or context.target.cpu is not None:
         units = fuse_attention(stages, units)
-    return cut_tasks(stages, units)
+    return replace(cut_tasks(stages, units), caches=caches)
