@@ -205,6 +205,13 @@ typedef struct {
 } TunerValue;
 typedef int TunerKernel(void *self, const TunerValue *values, int32_t count, TunerValue *result);
 
+/* A kernel knows only its largest sizes, so it refuses NULL even for an array that is empty now. */
+__attribute__((unused)) static void *tuner_not_null(void *array) {
+  static _Alignas(TUNER_ALIGNMENT) char empty[TUNER_ALIGNMENT];
+  return array ? array : empty;
+}
+
 #define TUNER_INTEGER(value) {1, 0, {.integer = (value)}}
 #define TUNER_TENSOR(data, type_code, bits, rank, ...) \
-  {7, 0, {.pointer = &(TunerTensor){data, 1, 0, rank, type_code, bits, 1, (int64_t[]){__VA_ARGS__}, NULL, 0}}}
+  {7, 0, {.pointer = &(TunerTensor){tuner_not_null(data), 1, 0, rank, type_code, bits, 1, \
+                                    (int64_t[]){__VA_ARGS__}, NULL, 0}}}
