@@ -94,8 +94,8 @@ def export(
 def _say_what_is_untuned(result: "ExportResult", *, is_asked: bool) -> None:
     if is_asked and not any(task.trial for task in result.tasks):
         counts = Counter(task.guess or "the default" for task in result.tasks)
-        origins = " and ".join(f"{origin} for {count}" for origin, count in counts.items())
-        typer.echo(f"All tasks are untuned, and nothing was timed. The schedules are {origins}.")
+        origins = " and ".join(f"{count} got {origin}" for origin, count in counts.items())
+        typer.echo(f"All tasks are untuned, and nothing was timed: {origins}.")
         return
     for task in result.tasks:
         if task.trial is None:
