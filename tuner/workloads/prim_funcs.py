@@ -17,6 +17,7 @@ from search_spaces.variants.v2.loops import stages_of_loops
 from tuner.errors import InputError
 from tuner.graph.formulas import INDEX
 from tuner.workloads.dims import check_dims_match
+from tuner.workloads.overruns import check_reads_inside
 
 
 def task_of_prim_func(func: PrimFunc, dims: Mapping[str, int], where: str) -> Task:
@@ -41,7 +42,10 @@ def task_of_prim_func(func: PrimFunc, dims: Mapping[str, int], where: str) -> Ta
             f"{where}: layout_free_buffers is {marked}; list only the positions of buffers that "
             "the function reads and does not write"
         )
-    return _as_stages(task) if ranges_of(task) and not stages_of(task) else task
+    if ranges_of(task) and not stages_of(task):
+        task = _as_stages(task)
+    check_reads_inside(task, where)
+    return task
 
 
 def _as_stages(task: Task) -> Task:

@@ -176,7 +176,9 @@ def _parse_value(op: str, field: dataclasses.Field[Any], text: str) -> bool | in
             return SizeRange(key, low, high)
         text = str(low)
     if not re.fullmatch(r"[+-]?[0-9]{1,30}", text):
-        raise InputError(f"{op}: {key}={text} is not a whole number; write digits, as in {key}=3")
+        is_span = re.match(r"[0-9]*\.\.|[0-9]+[-:]", text)
+        fix = f"a range as in {key}=1..8" if is_span else f"digits, as in {key}=3"
+        raise InputError(f"{op}: {key}={text} is not a whole number; write {fix}")
     least = 0 if key == "pad" else 1
     if not least <= int(text) <= LARGEST_SIZE:
         raise InputError(f"{op}: {key}={text} is out of range; use {least} to {LARGEST_SIZE}")

@@ -1,5 +1,6 @@
 """Workloads with ranges, through the public functions, against NumPy and the formats' runtimes."""
 
+import ctypes
 import sqlite3
 import subprocess
 import sys
@@ -95,6 +96,24 @@ def test_a_scalar_parameter_is_an_argument(exported):
         library(x, table)
 
 
+def test_ranges_that_lead_outside_a_buffer_are_refused_before_tuning():
+    @T.prim_func(s_tir=True)
+    def window(table: T.Buffer((40,)), end: T.int32, result: T.handle):
+        n = T.int32()
+        y = T.match_buffer(result, (n,))
+        for i in range(n):
+            with T.sblock("window"):
+                vi = T.axis.spatial(n, i)
+                y[vi] = table[end - n + vi] + T.if_then_else(vi > 0, table[vi - 1], T.float32(0))
+
+    load_workload(window, {"n": (1, 9), "end": (9, 40)})
+    with pytest.raises(InputError, match="at end=41, n=1, block window reads index 40 on axis 0"):
+        load_workload(window, {"n": (1, 9), "end": (9, 41)})
+    # Neither all the lower ends nor all the upper ones show this.
+    with pytest.raises(InputError, match=r"at end=8, n=9, .* index -1 .* shape is \[40\]"):
+        load_workload(window, {"n": (1, 9), "end": (8, 40)})
+
+
 def test_plain_loops_may_have_a_range(exported):
     @T.prim_func(s_tir=True)
     def product(left: T.handle, b: T.Buffer((8, 16)), result: T.handle):
@@ -111,7 +130,7 @@ def test_plain_loops_may_have_a_range(exported):
         np.testing.assert_allclose(library(a := floats(n, 8), b), a @ b, atol=1e-5)
 
 
-def test_a_relax_module_with_a_cache_that_starts_empty(exported):
+def test_a_relax_module_with_a_cache_that_starts_empty(exported, tmp_path):
     @I.ir_module
     class Step:
         @R.function
@@ -130,6 +149,15 @@ def test_a_relax_module_with_a_cache_that_starts_empty(exported):
         np.testing.assert_allclose(mean, wanted, atol=1e-5)
         np.testing.assert_array_equal(joined, keys)
 
+    # In C an empty array is often NULL, as an empty std::vector's data is.
+    x, mean, joined = floats(2, 8), floats(8), floats(2, 8)
+    kernel = ctypes.CDLL(str(tmp_path / "library.so")).kernel
+    arrays = [array.ctypes for array in (x, mean, joined)]
+    assert kernel(ctypes.c_int64(0), ctypes.c_int64(2), None, *arrays) == 0
+    np.testing.assert_array_equal(mean, library(x[:0], x)[0])
+    np.testing.assert_array_equal(joined, x)
+    assert kernel(ctypes.c_int64(1), ctypes.c_int64(2), None, *arrays) == 4
+
 
 def test_a_quantized_tosa_model_takes_any_batch(exported):
     path = Path(__file__).parents[3] / "examples" / "quantized_tosa.mlir"
@@ -143,6 +171,7 @@ def test_a_quantized_tosa_model_takes_any_batch(exported):
         ("conv2d:c=1..8,k=8,h=8,w=8,r=3", {}, "c cannot be a range"),
         (MATMUL, {"target": "vta", "format": "c"}, "m cannot be a range .* give --dim m=N"),
         (MATMUL, {"format": "python"}, "m is a range; give it one size"),
+        ("matmul:m=1-9,n=8,k=8", {}, r"write a range as in m=1\.\.8"),
         ("matmul:n=8,k=8", {"dims": {"m": (9, 2)}}, r"write m=2\.\.9"),
     ],
 )
