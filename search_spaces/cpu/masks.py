@@ -56,6 +56,8 @@ def mask_lanes(func: PrimFunc) -> PrimFunc:
     def within(loop: Any) -> Any:
         if loop.kind != tirx.ForKind.VECTORIZED:
             return loop
+        if ir.collect(loop.body, tirx.While):  # its lanes would end at different times
+            return ir.replace_loop(loop, kind=tirx.ForKind.SERIAL)
 
         def mask(call: Expr) -> Expr:
             if ir.call_name(call) != "if_then_else":

@@ -44,6 +44,9 @@ def stride_of(index: Expr) -> int:
 
 
 def holds_numbers(buffer: Buffer) -> bool:
-    """Not vectors, whose lanes a ramp does not count, and not truth values."""
+    """Not vectors, whose lanes a ramp does not count, and not truth values.
+
+    Nor bfloat16: TVM turns its loads into integers, but not the variables that would name them.
+    """
     dtype = ir.dtype_of(buffer)
-    return dtype != "bool" and tvm.DataType(dtype).lanes == 1
+    return dtype not in ("bool", "bfloat16") and tvm.DataType(dtype).lanes == 1
