@@ -151,7 +151,13 @@ def normal(*shape):
 
 
 IMAGE = normal(1, 4, 6, 6)
+BOXES = np.float32([[1, 1, 9.5, 6], [-9, -40, 30, 14], [3, 3, 3.2, 3.4], [8, 2, 4, 9]]), [0] * 4
+CELLS = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5}
+BYTES = (IMAGE * 30).astype("int8")
 COMPILED = {
+    "samples by the box": (("RoiAlign", 16, IMAGE, *BOXES), CELLS),
+    "samples by the uncentred box": (("RoiAlign", 10, IMAGE, *BOXES), CELLS),
+    "linear bytes": (("Resize", 13, BYTES, None, None, [1, 4, 12, 12]), {"mode": "linear"}),
     "half sums": (("MatMul", 17, np.ones((1, 4096), "float16"), np.ones((4096, 8), "float16")), {}),
     "channels last": (("Resize", 13, IMAGE, None, np.float32([1, 2, 2, 1])), {}),
     "ties": (("Resize", 13, IMAGE, None, None, [1, 4, 13, 9]), {}),
@@ -177,6 +183,14 @@ def test_a_first_trial_agrees_with_onnxruntime(tmp_path, name):
     found = onnx_nodes.FirstTrials().run(load_workload(path, {}), [node[2]])
     for actual, wanted in zip(found, from_onnxruntime(path, node[2]), strict=True):
         np.testing.assert_allclose(actual, wanted, 1e-5, 1e-5, strict=True)
+
+
+def test_bfloat16_is_transposed_in_vectors(tmp_path):
+    x = normal(16, 16).astype("bfloat16")
+    (found,) = onnx_nodes.FirstTrials().run(
+        load_workload(save(tmp_path, "Transpose", 17, x), {}), [x]
+    )
+    np.testing.assert_array_equal(found, x.T, strict=True)
 
 
 def test_the_steps_of_a_sequence_share_their_tasks(tmp_path):

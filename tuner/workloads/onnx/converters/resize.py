@@ -99,6 +99,9 @@ def _resize(
         }
         x = _nearest(builder, node.tensor(), tables)
     else:
+        is_plain = mode == "linear" and not antialias
+        if "float" not in node.dtype() and node.op_type != FIXED_POINT and not is_plain:
+            raise Unsupported(f"that filters {node.dtype()} otherwise than linearly")
         taps = {
             each: _filter(each, at, mode, cubic_coeff_a, bool(antialias), bool(exclude_outside))
             for each, at in places.items()
@@ -224,12 +227,17 @@ def _filter(
 
 
 def _filtered(node: OnnxNode, taps: dict[_ResizedAxis, tuple[Array, Array]]) -> Buffer:
-    """The axes that shrink go first, which leaves the least work for the others."""
+    """The axes that shrink go first, which leaves the least work for the others.
+
+    Integers are interpolated in float32 and then cut towards zero, as onnxruntime does it.
+    """
     if node.op_type == FIXED_POINT:
         return _in_fixed_point(node, taps)
-    if "float" not in node.dtype():
+    if node.dtype() in ("bool", "int64", "uint64"):
         raise Unsupported(f"that interpolates {node.dtype()}")
-    x = node.wide()
+    if not taps:
+        return node.tensor()
+    x = node.wide() if "float" in node.dtype() else node.builder.cast(node.tensor(), "float32")
     for each in sorted(taps, key=lambda each: (each.scale, -each.axis)):
         x = _along(node.builder, x, each.axis, *taps[each])
     return node.narrow(x)

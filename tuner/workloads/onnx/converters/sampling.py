@@ -12,6 +12,7 @@ from search_spaces.ir import Buffer, Expr
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.errors import Unsupported, require
 from tuner.graph.formulas import INDEX, index, literal, load
+from tuner.graph.operators.boxes import BoxMeans, within
 from tuner.graph.operators.products import BiasAdd, MatMul
 from tuner.workloads.onnx.converters.activations import like
 from tuner.workloads.onnx.converters.windows import channels_first, windows_of
@@ -31,11 +32,6 @@ class _Taps:
 
     pixels: Buffer
     weights: Buffer
-
-
-def _within(x: Expr, low: float, high: float) -> Expr:
-    """NaN goes to `low`, so that the result can become an index."""
-    return tirx.Select(like(low, x) < x, tirx.Min(x, like(high, x)), like(low, x))
 
 
 def _mirrored(x: Expr, low: float, high: float) -> Expr:
@@ -63,7 +59,7 @@ def _taps(
         return x, tirx.nearbyint(x) if mode == "nearest" else tirx.floor(x) + offset
 
     def pixel(*at: Expr) -> Expr:
-        whole = _within(fold(centre(at)[1]), -1, extent).astype(INDEX)
+        whole = within(fold(centre(at)[1]), -1, extent).astype(INDEX)
         return tirx.Select(whole < index(extent), whole, index(-1))
 
     def weight(*at: Expr) -> Expr:
@@ -108,7 +104,7 @@ def _grid_sample(
         def fold(place: Expr) -> Expr:
             if padding_mode == "reflection":
                 return _mirrored(place, -margin, extent - 1 + margin)
-            return _within(place, 0, extent - 1) if padding_mode == "border" else place
+            return within(place, 0, extent - 1) if padding_mode == "border" else place
 
         def coordinate(*at: Expr) -> Expr:
             share = load(grid, [*at, rank - 1 - axis]) + like(1, x)
@@ -116,7 +112,7 @@ def _grid_sample(
                 place = share * like(0.5, x) * like(extent - 1, x)
             else:
                 place = (share * like(extent, x) - like(1, x)) * like(0.5, x)
-            return _within(place, -(2**23), 2**23)
+            return within(place, -(2**23), 2**23)
 
         return _taps(builder, builder.compute("grid", points, coordinate), extent, mode, fold)
 
@@ -142,27 +138,39 @@ def _roi_align(
     spatial_scale: float = 1.0,
 ) -> Buffer:
     """In the mode `max`, ONNX takes the largest of the weighted pixels."""
-    if sampling_ratio <= 0:
-        raise Unsupported("without a sampling_ratio, so that its boxes decide how much it reads")
+    if sampling_ratio <= 0 and mode == "max":
+        raise Unsupported("in the mode max without a sampling_ratio")
     builder, x, boxes, images = node.builder, node.wide(), node.wide(1), node.tensor(2)
     (_, channels, *image), bins = node.shape(), (output_height, output_width)
     require(len(image) == 2 and node.shape(1) == (*node.shape(2), 4), "its boxes do not suit it")
     is_centred = coordinate_transformation_mode == "half_pixel" and node.opset >= 16
 
+    def span(box: Expr, axis: int) -> tuple[Expr, Expr]:
+        """Where a box starts, and the size of its cells."""
+        start, end = (
+            load(boxes, [box, corner - axis]) * like(spatial_scale, x) - like(is_centred / 2, x)
+            for corner in (1, 3)
+        )
+        length = end - start if is_centred else tirx.Max(end - start, like(1, x))
+        return start, length / like(bins[axis], x)
+
+    def span_field(box: Expr, axis: Expr, field: Expr) -> Expr:
+        down, across = (tirx.Select(field < index(1), *span(box, each)) for each in (0, 1))
+        return tirx.Select(axis < index(1), down, across)
+
+    if sampling_ratio <= 0:
+        spans = builder.compute("boxes", (node.shape(1)[0], 2, 2), span_field)
+        return node.narrow(builder.add(BoxMeans(bins), x, builder.cast(images, INDEX), spans))
+
     def taps_along(axis: int) -> _Taps:
         def coordinate(box: Expr, cell: Expr, sample: Expr) -> Expr:
-            start, end = (
-                load(boxes, [box, corner - axis]) * like(spatial_scale, x) - like(is_centred / 2, x)
-                for corner in (1, 3)
-            )
-            length = end - start if is_centred else tirx.Max(end - start, like(1, x))
-            size, dtype = length / like(bins[axis], x), ir.dtype_of(x)
+            (start, size), dtype = span(box, axis), ir.dtype_of(x)
             inner = (sample.astype(dtype) + like(0.5, x)) * size / like(sampling_ratio, x)
             return start + cell.astype(dtype) * size + inner
 
         def snapped(place: Expr) -> Expr:
             is_near = tirx.And(like(-1, x) <= place, place <= like(image[axis], x))
-            return tirx.Select(is_near, _within(place, 0, image[axis] - 1), like(-2, x))
+            return tirx.Select(is_near, within(place, 0, image[axis] - 1), like(-2, x))
 
         places = builder.compute(
             "boxes", (node.shape(1)[0], bins[axis], sampling_ratio), coordinate
@@ -202,7 +210,7 @@ def _max_roi_pool(
             size = tirx.Max(end - start + like(1, x), like(1, x)) / like(pooled_shape[axis], x)
             edge = (cell + is_end).astype(ir.dtype_of(x)) * size
             whole = tirx.Select(index(0) < is_end, tirx.ceil(edge), tirx.floor(edge)) + start
-            return _within(whole, 0, (height, width)[axis]).astype(INDEX)
+            return within(whole, 0, (height, width)[axis]).astype(INDEX)
 
         return builder.compute("bounds", (count, pooled_shape[axis], 2), bound)
 
@@ -210,7 +218,7 @@ def _max_roi_pool(
         return tirx.And(load(table, [box, cell, 0]) <= at, at < load(table, [box, cell, 1]))
 
     def along_row(box: Expr, c: Expr, y: Expr, j: Expr, k: Expr) -> Expr:
-        image = _within(load(boxes, [box, 0]), 0, node.shape()[0]).astype(INDEX)
+        image = within(load(boxes, [box, 0]), 0, node.shape()[0]).astype(INDEX)
         return tirx.Select(inside(across, box, j, k), load(x, [image, c, y, k]), lowest)
 
     def along_column(box: Expr, c: Expr, i: Expr, j: Expr, k: Expr) -> Expr:
@@ -253,7 +261,7 @@ def _deformable_convolution(
         def coordinate(*at: Expr) -> Expr:
             window, offset = windows[axis], load(offsets, [*at[:-rank], axis, *at[-rank:]])
             start = window.at(at[axis - rank], at[2 + axis]) - window.before
-            return _within(start.astype(ir.dtype_of(x)) + offset, -2, image[axis] + 1)
+            return within(start.astype(ir.dtype_of(x)) + offset, -2, image[axis] + 1)
 
         return _taps(builder, builder.compute("offsets", points, coordinate), image[axis], "linear")
 
