@@ -139,6 +139,30 @@ def test_a_layer_of_a_model_is_the_task_of_its_spec():
     assert load_workload(builder.get(), {}).source.tasks == load_workload(spec, {}).source.tasks
 
 
+def module_of(operator):
+    x, builder = relax.Var("x", relax.TensorType((2, 4, 5, 6), "float32")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit(operator(x)))
+    return builder.get()
+
+
+def test_a_running_sum_takes_linear_time(run, random_inputs):
+    workload = load_workload(module_of(lambda x: relax.op.cumsum(x, -1, exclusive=True)), {})
+    (x,) = random_inputs(workload)
+    assert workload.tasks[0].record.flops <= x.size
+    np.testing.assert_allclose(run(workload, x)[0], x.cumsum(-1) - x, atol=1e-5)
+
+
+def test_a_transposed_convolution_gives_what_tvms_formula_does(run, random_inputs):
+    w = relax.const(np.random.default_rng(0).standard_normal((4, 3, 3, 2)).astype("float32"))
+    options = {"strides": (2, 3), "padding": (1, 0, 0, 1), "output_padding": (1, 2)}
+    given = module_of(lambda x: relax.op.nn.conv2d_transpose(x, w, **options))
+    ours, theirs = (load_workload(m, {}) for m in (given, relax.transform.LegalizeOps()(given)))
+    assert ours.source.tasks != theirs.source.tasks
+    inputs = random_inputs(ours)
+    np.testing.assert_allclose(run(ours, *inputs), run(theirs, *inputs), atol=1e-4, strict=True)
+
+
 UNSUPPORTED = module("""
 @R.function(pure=False)
 def main(x: R.Tensor((8,), "float32")):

@@ -5,23 +5,25 @@ tuple of ints for a shape. It returns None to leave the call to TVM after all.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tvm import tirx
 
 from search_spaces import ir
 from search_spaces.size_expressions import size_of
-from search_spaces.sizes import largest
+from search_spaces.sizes import is_ranged
 from tuner.graph.builder import GraphBuilder
-from tuner.graph.formulas import compute, literal, load, numbered, reduce
+from tuner.graph.formulas import compute, load, numbered
+from tuner.graph.operators.base import Operator
 from tuner.graph.operators.products import Conv, MatMul
 from tuner.graph.operators.reductions import (
     BatchNorm,
     LayerNorm,
 )
+from tuner.graph.operators.scan import Scan
+from tuner.graph.operators.transposed import ConvTranspose
 from tuner.graph.shapes import HALF_FLOATS, Span, Window, sum_dtype
-
-LONGEST_RUNNING_SUM = 1024
 
 
 def static_shape(ty: Any) -> tuple[int, ...] | None:
@@ -48,6 +50,9 @@ def _convolution(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> 
     image = "HW" if len(x.shape) == 4 else "W"
     if len(attrs.data_layout) != len(image) + 2 or not _has_usual_dtypes(call, arguments):
         return None
+    is_transposed = str(call.op.name).endswith("_transpose")
+    if is_transposed and (attrs.groups != 1 or is_ranged(*builder.shape(x))):
+        return None
 
     def relaid(tensor: ir.Buffer, old: str, new: str) -> ir.Buffer:
         return builder.transpose(tensor, [str(old).index(letter) for letter in str(new)])
@@ -58,7 +63,11 @@ def _convolution(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> 
         Window(taps, int(attrs.strides[i]), int(attrs.dilation[i]), *padding[i :: len(image)])
         for i, taps in enumerate(ir.shape_of(w)[2:])
     ]
-    result = builder.cast(builder.add(Conv(tuple(windows)), x, w), str(call.ty.dtype.dtype))
+    operator: Operator = Conv(tuple(windows))
+    if is_transposed:
+        extras = zip(windows, map(int, attrs.output_padding), strict=True)
+        operator = ConvTranspose(tuple(replace(each, after=each.after - n) for each, n in extras))
+    result = builder.cast(builder.add(operator, x, w), str(call.ty.dtype.dtype))
     return relaid(result, f"N{image}C", attrs.out_layout)
 
 
@@ -108,19 +117,13 @@ def _take(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
 
 
 def _cumsum(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
-    """Each element sums its whole row under a mask, which suits rows of token positions."""
-    shape, dtype = static_shape(call.ty) or (), str(call.ty.dtype.dtype)
-    x, axis = builder.reshape(arguments[0], shape), int(call.attrs.axis or 0) % max(len(shape), 1)
-    if not shape or largest(shape[axis]) > LONGEST_RUNNING_SUM:
+    shape, dtype = static_shape(call.ty), str(call.ty.dtype.dtype)
+    if not shape:
         return None
-
-    def term(*indices: ir.Expr) -> ir.Expr:
-        *at, k = indices
-        counts = k < at[axis] if call.attrs.exclusive else k <= at[axis]
-        at[axis] = k
-        return tirx.Select(counts, load(x, at).astype(dtype), literal(0, dtype))
-
-    return builder.formula(reduce("cumsum", numbered(shape), {"k": shape[axis]}, term))
+    x = builder.cast(builder.reshape(arguments[0], shape), dtype)
+    scan = Scan("sum", int(call.attrs.axis or 0), bool(call.attrs.exclusive))
+    wide = builder.cast(x, "float32") if dtype in HALF_FLOATS else x
+    return builder.cast(builder.add(scan, wide), dtype)
 
 
 def _tensor_to_shape(builder: GraphBuilder, call: Any, arguments: Sequence[Any]) -> Any:
@@ -154,6 +157,8 @@ OPERATORS: dict[str, Callable[[GraphBuilder, Any, Sequence[Any]], Any]] = {
     "matmul": _matmul,
     "nn.conv1d": _convolution,
     "nn.conv2d": _convolution,
+    "nn.conv1d_transpose": _convolution,
+    "nn.conv2d_transpose": _convolution,
     "nn.batch_norm": _batch_norm,
     "nn.layer_norm": _layer_norm,
     "shape_of": lambda builder, call, arguments: ir.shape_of(arguments[0]),
