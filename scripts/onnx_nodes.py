@@ -3,8 +3,9 @@
 
 Shapes and axes are given as constants. A case is right if each of its tasks, scheduled as its
 first trial would be, passes the tuner's check, and if those kernels give the test's outputs within
-the test's own tolerance. Any other case must be refused in a line that names its operator. The
-exit status is 1 if one is neither.
+the test's own tolerance. Those outputs have rounding errors of their own, so an element may instead
+be that close to what ONNX's reference gives in float64. Any other case must be refused in a line
+that names its operator. The exit status is 1 if one is neither.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from onnx.reference import ReferenceEvaluator
 
 from search_spaces import ir
 from search_spaces.space import realize
@@ -127,19 +129,27 @@ def verdict(case: Any, runner: FirstTrials, folder: Path) -> tuple[str, str]:
         return "refused" if is_named and "is not valid" not in reason else "untunable", reason
     except Exception as error:
         return "untunable", f"{type(error).__name__}: {str(error).strip()[-300:]}"
-    for got, wanted in zip(found, outputs, strict=True):
+    for position, (got, wanted) in enumerate(zip(found, outputs, strict=True)):
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return "wrong", f"{got.dtype}{got.shape} for {wanted.dtype}{wanted.shape}"
         if "float" in str(got.dtype):
             # ONNX's own runner allows a bfloat16 this much.
             rtol = max(case.rtol, 2**-6) if got.dtype == "bfloat16" else case.rtol
             is_right = np.isclose(got.astype(float), wanted.astype(float), rtol, case.atol, True)
+            if not is_right.all():
+                precise = _in_float64(model, feed)[position].astype(float)
+                is_right |= np.isclose(got.astype(float), precise, rtol, case.atol, True)
         else:
             is_right = got == wanted
         if not np.all(is_right):
             at = np.argmin(is_right)
             return "wrong", f"{got.flat[at]} for {wanted.flat[at]} at {at} of {got.size}"
     return "right", ""
+
+
+def _in_float64(model: Any, feed: Mapping[str, Any]) -> Any:
+    wide = {name: x.astype(float) if "float" in str(x.dtype) else x for name, x in feed.items()}
+    return ReferenceEvaluator(model).run(None, wide)
 
 
 def _array(value: Any) -> Any:
