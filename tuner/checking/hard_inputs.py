@@ -34,9 +34,14 @@ def hard_kinds(task: Task, *, same_formulas: bool = True) -> list[str]:
     return [EXTREME, *[NOT_FINITE] * has_floats, NEGATIVE, POSITIVE]
 
 
-def make_hard_inputs(task: Task, seed: int, kind: str) -> dict[int, Array]:
-    """Indices, divisors, shifts and quantization constants stay as in the random inputs."""
-    inputs, random = make_inputs(task, seed), np.random.default_rng(seed % 2**64)
+def make_hard_inputs(
+    task: Task, seed: int, kind: str, drawn: Mapping[int, Array] | None = None
+) -> dict[int, Array]:
+    """Indices, divisors, shifts and quantization constants stay as in the random inputs.
+
+    A caller that has those inputs gives them as `drawn`, and they are left as they are.
+    """
+    inputs, random = dict(drawn or make_inputs(task, seed)), np.random.default_rng(seed % 2**64)
     longest = max(stage.work // max(stage.size, 1) for stage in task.stages)
     # Rare enough that most sums hold no spoiler, or else every result would be NaN.
     rate = 1 / (4 * max(longest, 2))
@@ -94,6 +99,7 @@ def _sprinkled(
     values: Array, random: np.random.Generator, rate: float, spoilers: list[float]
 ) -> Array:
     count = min(max(int(values.size * rate), len(spoilers)), -(-values.size // 2))
+    values = values.copy()
     values.flat[random.integers(0, values.size, count)] = np.resize(spoilers, count)
     return values
 

@@ -88,7 +88,7 @@ def check_tasks(
         _run(job, built, inputs, expect(task, inputs), "")
         is_direct = job.candidates[number].variant.error_factor == 1
         for kind in hard_kinds(task, same_formulas=is_direct and is_our_lowering):
-            checked_run(job, built, task, make_hard_inputs(task, RECHECK_SEED, kind), kind)
+            checked_run(job, built, task, make_hard_inputs(task, RECHECK_SEED, kind, inputs), kind)
 
 
 def checked_run(

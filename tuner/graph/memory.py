@@ -1,5 +1,6 @@
 """Refuses a workload that could never be run here, before anything tries to allocate it."""
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -7,6 +8,9 @@ from search_spaces import ir
 from search_spaces.sizes import largest
 from tuner.errors import InputError
 from tuner.system.machine import total_memory
+
+# It is asked for at every tensor of a model, and takes several files to find out.
+_present_memory = functools.cache(total_memory)
 
 
 def check_fits_memory(what: str, buffers: Iterable[ir.Buffer]) -> None:
@@ -16,7 +20,7 @@ def check_fits_memory(what: str, buffers: Iterable[ir.Buffer]) -> None:
 
 def require_bytes(what: str, needed: int, purpose: str) -> None:
     """Raises InputError if that is more than the machine has, or than its cgroup allows."""
-    if needed > (present := total_memory()):
+    if needed > (present := _present_memory()):
         raise InputError(
             f"{what} needs {needed / 2**30:,.1f} GiB {purpose}, and this machine has "
             f"{present / 2**30:,.1f} GiB of memory; use smaller sizes"
