@@ -101,7 +101,20 @@ def new_stage(
 
 
 def map_loads(expr: Expr, rewrite: Callable[[Expr], Expr]) -> Expr:
-    return tvm_ffi.structural_map(expr, (tvm.ir.TensorLoad, rewrite))
+    """Raises what `rewrite` raises, which TVM would turn into a RuntimeError."""
+    raised: list[Exception] = []
+
+    def guarded(load: Expr) -> Expr:
+        try:
+            return load if raised else rewrite(load)
+        except Exception as error:
+            raised.append(error)
+            return load
+
+    mapped = tvm_ffi.structural_map(expr, (tvm.ir.TensorLoad, guarded))
+    if raised:
+        raise raised[0]
+    return mapped
 
 
 def read_stages(func: PrimFunc) -> tuple[Stage, ...]:
