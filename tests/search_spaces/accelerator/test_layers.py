@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from search_spaces.space import realize
+from tuner.report.accelerator_use import accelerator_use
+
 EXAMPLES = Path(__file__).parents[3] / "examples"
 MATMUL = "matmul:m=37,n=70,k=50,bias=1,dtype=int8"
 PADDED = "conv2d:c=20,h=9,w=19,k=40,r=3,pad=1,layout=nhwc,dtype=int8"
@@ -94,3 +97,12 @@ def test_a_first_layer_packs_pixels_into_a_row(rocc):
 def test_another_dtype_is_refused_by_name(rocc):
     (reason,) = rocc.select("matmul:m=8,n=8,k=8").refused.values()
     assert reason.startswith("its dtypes are float32 and float32 to float32, not int8")
+
+
+def test_a_report_can_profile_a_kernel_whose_host_does_arithmetic_too(rocc):
+    space = rocc.space(FIRST)
+    point = next(iter(space.first_guesses()))
+    use = accelerator_use(rocc.description, realize(space, point)[1].kernel)
+    assert use.cycles == rocc.run(space, point)[0]
+    assert all(0 < share < 1 for share in use.busy.values())
+    assert all(0 < used <= size for used, size in use.memories.values())
