@@ -54,7 +54,7 @@ def test_a_range_is_tuned_as_ordinary_tasks_that_share_their_packing(tuned):
     with sqlite3.connect(folder / "t.db") as db:
         assert db.execute("SELECT name FROM sources").fetchall() == [(MATMUL,)]
         assert db.execute("SELECT COUNT(*) FROM best_schedules").fetchall() == [(2,)]
-    with tuner.Database(folder / "t.db") as db:
+    with tuner.open_database(folder / "t.db") as db:
         assert len(db.best("matmul:n=96,k=32", dims={"m": (1, 40)})) == 2
 
 
