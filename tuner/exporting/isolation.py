@@ -24,7 +24,7 @@ def run_isolated(doing: str, stage: Stage, job: Job, path: Path) -> None:
             raises = InputError, OSError
             worker.call(seconds + Limits().build, Stop(), stage, job, path, raises=raises)
         except Fault as fault:
-            fix = "tune the workload again"
+            fix = "tune the workload again" if any(job.trials) else "report this fault"
             if "TensorIntrin" in fault.text:
                 fix = "give the file that registers it with --space"
             raise ScheduleError(f"{doing} failed, so nothing was written: {fault}; {fix}") from None

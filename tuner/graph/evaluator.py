@@ -119,7 +119,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "nearbyint": np.rint,
     "round": np.rint,
     "fma": lambda a, b, c: a * b + c,
-    "pow": np.power,
+    # np.power takes a square root for 0.5, which differs from C's pow at minus infinity.
+    "pow": lambda x, y: np.float_power(x, y).astype(np.result_type(x, y)),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "exp10": lambda x: 10.0**x,

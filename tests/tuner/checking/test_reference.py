@@ -156,6 +156,15 @@ def test_our_best_guess_is_right_on_hard_inputs(name):
     assert not failing_kinds(task, lambda *arrays: kernel(*(each.tensor for each in arrays)))
 
 
+@pytest.mark.parametrize("exponent", [0.5, -0.5, -1.0])
+def test_a_constant_power_is_right_on_hard_inputs(exponent):
+    a = x(40, 32)
+    task = task_of(te.compute(a.shape, lambda *i: tirx.power(a[i], exponent)))
+    target = CpuTarget(host_cpu(), 1)
+    kernel = target.build({"kernel": default_candidate(task, target).program(task, target).kernel})
+    assert not failing_kinds(task, lambda *arrays: kernel["kernel"](*(x.tensor for x in arrays)))
+
+
 def saturating_pairs(a, b):
     products = a[:, None, :].astype("int32") * b.T
     return np.clip(products[..., ::2] + products[..., 1::2], -(2**15), 2**15 - 1).sum(-1)
