@@ -121,6 +121,13 @@ RIGHT = {
     + "}",
     "cancellation": "(float[8, 16] x) => (float[8, 1] y) { a = Softmax(x) y = MatMul(a, flat) }",
     "NaN": "(float[8, 16] x) => (float[8, 1] y) { a = Log(x) y = ReduceMax(a, last) }",
+    "unsorted": "(float[2, 50] x) => (float[2, 7] y, int64[2, 7] i)"
+    " { y, i = TopK<sorted = 0>(x, seven) }",
+    "mean of nothing": "(float[0, 3] e, float[3] x) => (float[1, 3] y)"
+    " { m = ReduceMean(e, first) y = Add(m, x) }",
+    # The squares are infinite as halves, and finite in the float32 that both sides go on with.
+    "overflow": "(float16[8, 16] x) => (float16[8, 16] y) { a = Mul(x, half) b = Mul(a, a)"
+    " c = Add(b, b) m = ReduceMean(c, last) r = Sqrt(m) y = Div(a, r) }",
     "steps": "(float[64, 16] x) => (float[64, 16] y) { q = QuantizeLinear(x, s, z)"
     " d = DequantizeLinear(q, s, z) e = DequantizeLinear(bytes, fine) a = MatMul(d, e)"
     " r = QuantizeLinear(a, s, z) y = DequantizeLinear(r, s, z) }",
@@ -133,7 +140,10 @@ def test_a_right_model_raises_no_alarm(name, tmp_path):
         "near": (WEIGHTS[:, :1] * (1 + 2e-7 * WEIGHTS)).astype("float32"),
         "large": WEIGHTS * 8,
         "flat": np.where(np.arange(16)[:, None] % 2, 1e3, -1e3).astype("float32"),
+        "first": [0],
         "last": [1],
+        "seven": [7],
+        "half": np.float16(200),
         "bytes": (WEIGHTS * 100).astype("int8"),
         "s": np.float32(0.05),
         "fine": np.float32(0.02),
@@ -143,6 +153,15 @@ def test_a_right_model_raises_no_alarm(name, tmp_path):
         key: value for key, value in constants.items() if f"{key}," in RIGHT[name].replace(")", ",")
     }
     assert compare_model(load_workload(save(tmp_path, RIGHT[name], **used), {})).runtime
+
+
+def test_a_true_infinity_among_halves_hides_no_node(tmp_path):
+    text = "(float16[4, 4] x) => (float16[4, 4] y) { a = Add(x, mask) y = Softmax(a) }"
+    mask = np.where(np.tri(4), 0, -np.inf).astype("float16")
+    workload = load_workload(save(tmp_path, text, mask=mask), {})
+    save(tmp_path, text.replace("Softmax", "Softmax<axis = 0>"), mask=mask)
+    with pytest.raises(ScheduleError, match=r"node make_y is the first .* compared elements"):
+        compare_model(workload)
 
 
 def test_token_ids_cover_their_table_and_a_mask_is_a_mask(tmp_path):

@@ -71,6 +71,7 @@ class ModelComparison:
         self._has_nan = self._is_undefined = False
         self._suspect: str | None = None
         self._seen: dict[Segment, float] = {}
+        self._hidden: dict[str, bool] = {}
 
     def check_reading(self, seconds: float) -> None:
         """Compares as many nodes as there is time for, beginning with one of each kind."""
@@ -101,6 +102,7 @@ class ModelComparison:
     def _run_runtime(self, style: InputStyle, seed: int) -> None:
         names = [self._operators.names[value] for value in self._operators.inputs]
         self._inputs = dict(zip(names, model_inputs(self._graph, style, seed), strict=True))
+        self._hidden.clear()
         try:
             self._runtime.run(self._inputs)
         except RuntimeFailed:
@@ -142,7 +144,7 @@ class ModelComparison:
         # Runtimes do not agree with themselves on what a NaN does in a maximum or a comparison.
         has_nan = any(is_float(x.dtype) and np.isnan(x).any() for x in sources)
         self._has_nan |= has_nan
-        if not theirs.size:
+        if not theirs.size or any(map(self._hides_a_number, segment.sources)):
             return
         shape, parts = bounded_result(segment.graph, list(map(_as_rounded, sources)), BRIEF_EFFORT)
         largest = max(map(_largest, sources))
@@ -165,6 +167,24 @@ class ModelComparison:
             self._seen[segment] = max(self._seen.get(segment, 0), seen)
             if self._suspect is None and _beyond(got, ours.value, usual).mean() > 0.1:
                 self._suspect = segment.node
+
+    def _hides_a_number(self, name: str) -> bool:
+        """Whether a half is shown as infinite where the runtime may go on with a finite float32.
+
+        An infinity that was given to its node, such as a mask's, is a true one.
+        """
+        if name not in self._hidden:
+            values, maker = self._tensor(name), self._makers.get(name)
+            self._hidden[name] = False
+            if maker and values.itemsize == 2 and _has_infinity(values):
+                given = (*map(self._tensor, maker.sources), *maker.operators.constants.values())
+                is_new = not any(map(_has_infinity, given))
+                self._hidden[name] = is_new or any(map(self._hides_a_number, maker.sources))
+        return self._hidden[name]
+
+    @cached_property
+    def _makers(self) -> dict[str, Segment]:
+        return {segment.name: segment for segment in self._segments}
 
     def _usual_error(self, segment: Segment, ours: Array, largest_input: float) -> Array:
         facts = self._runtime.facts[segment.name]
@@ -212,7 +232,10 @@ class ModelComparison:
         last_reader = {name: each for each in self._segments for name in each.sources}
         kept = {segment.name for segment in self._segments if self._is_output(segment)}
         for segment in self._segments:
-            (result,) = evaluate_graph(segment.graph, [known[name] for name in segment.sources])
+            if any(map(self._hides_a_number, segment.sources)):
+                result = self._tensor(segment.name)
+            else:
+                (result,) = evaluate_graph(segment.graph, [known[name] for name in segment.sources])
             steps = self._runtime.facts[segment.name].steps
             known[segment.name] = tolerance.with_noise(
                 result, random, steps, self._seen.get(segment, 0)
@@ -242,6 +265,10 @@ def _as_rounded(values: Array) -> BoundedValue:
     return BoundedValue(
         values, np.nan_to_num(np.abs(widened(values, dtype)), posinf=0) * epsilon(dtype)
     )
+
+
+def _has_infinity(values: Array) -> bool:
+    return is_float(values.dtype) and bool(np.isinf(values).any())
 
 
 def _largest(values: Array) -> float:

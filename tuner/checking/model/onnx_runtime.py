@@ -27,6 +27,8 @@ def open_model(path: Path, names: Sequence[str]) -> RunModel:
     _cut(graph, wanted)
     steps = {name: int(_rounds(makers[name].op_type)) for name in wanted}
     _avoid_saturation(graph, path.parent)
+    for body in (graph, *model.functions):
+        _sort_top_k(body)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -77,6 +79,15 @@ def _names_read(node: Any) -> Iterator[str]:
         for body in (attribute.g, *attribute.graphs):
             yield from (name for inner in body.node for name in _names_read(inner))
             yield from (output.name for output in body.output)
+
+
+def _sort_top_k(graph: Any) -> None:
+    """An unsorted TopK may give any order, so the runtime is asked for the sorted one, as ours."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name) == ("TopK", "sorted"):
+                attribute.CopyFrom(onnx.helper.make_attribute("sorted", 1))
+            _sort_top_k(attribute.g)
 
 
 def _weights_folder(graph: Any, path: Path) -> str:

@@ -55,6 +55,12 @@ def read_model(model: Any, file: WorkloadFile) -> OperatorGraph:
         _log.warning("in %s, %s", file.path.name, remark)
     outputs = {output.name: values[output.name] for output in graph.output}
     if not computed(builder, outputs):
+        for name, x in values.items():
+            if isinstance(x, tirx.Var) and name not in named and 0 in builder.shape(x):
+                raise InputError(
+                    f"{where} has nothing to compute, as its input {name} has no elements; "
+                    "give it sizes from 1 up"
+                )
         raise InputError(
             f"{where} only passes on inputs and constants, through {operators}; "
             "give a model that computes"

@@ -161,7 +161,7 @@ def test_matmul_n_bits(save, checked_onnx, bits, zeros, level):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"bits": 2}, "with 2 bits"),
+        ({"bits": 2}, "with 2 bits, not 4 or 8"),
         ({"block_size": 24}, "with a block size of 24"),
         ({"accuracy_level": 5}, "with accuracy_level 5"),
         ({"weight_prepacked": 1}, "with weight_prepacked 1"),

@@ -304,6 +304,21 @@ def test_an_image_smaller_than_a_window_is_refused(tmp_path, capfd, size):
 def test_a_model_that_computes_nothing_is_refused(tmp_path, capfd):
     m = Model(x=[2, 2])
     assert_refused(m.save(tmp_path, m.Flatten("x")), "only passes on inputs", capfd)
+    m = Model(x=[0, 2])
+    assert_refused(m.save(tmp_path, m.Relu("x")), "its input x has no elements", capfd)
+
+
+def test_a_loop_without_steps_cannot_collect_results(tmp_path, capfd):
+    m = Model(x=[3])
+    body = "body (int64 i, bool go) => (bool on, float[3] row) { on = Identity(go) row = Neg(x) }"
+    rows = m.Loop(0, True, body=onnx.parser.parse_graph(body))
+    assert_refused(m.save(tmp_path, rows), "results of its steps, and takes none", capfd)
+
+
+@pytest.mark.parametrize("opset", [7, 10, 12])
+def test_the_mask_of_a_dropout_is_that_of_onnxruntime(tmp_path, checked_onnx, opset):
+    m = Model(opset, x=[2, 3])
+    checked_onnx(m.save(tmp_path, *m.Dropout(m.Relu("x"), results=2)))
 
 
 def test_a_missing_extra_names_its_command(tmp_path, capfd, monkeypatch):

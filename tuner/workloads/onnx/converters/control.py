@@ -54,6 +54,7 @@ def _loop(node: OnnxNode, *, body: Subgraph) -> tuple[Value, ...]:
         condition, *results = body(np.array(step), goes_on, *state, is_repeated=True)
         goes_on, state = condition if node.has(1) else goes_on, results[: len(state)]
         rows.append(results[len(state) :])
+    _require_a_step(node, rows, len(state))
     return *state, *(_stacked(node, column, 0) for column in zip(*rows, strict=True))
 
 
@@ -84,10 +85,16 @@ def _scan(
         results = body(*state, *slices, is_repeated=True)
         state = results[:first]
         rows.append(results[first:])
+    _require_a_step(node, rows, first)
     columns = list(zip(*rows, strict=True))
     orders = (given or [0] * len(columns) for given in (scan_output_axes, scan_output_directions))
     outputs = zip(columns, *orders, strict=True)
     return *state, *(_stacked(node, y[::-1] if back else y, axis) for y, axis, back in outputs)
+
+
+def _require_a_step(node: OnnxNode, rows: Sequence[object], states: int) -> None:
+    if not rows and any(node.outputs[states:]):
+        raise Unsupported("that collects the results of its steps, and takes none")
 
 
 def _stacked(node: OnnxNode, values: Sequence[Value], axis: int) -> Buffer:

@@ -78,8 +78,9 @@ def _dropout(
     is_training = node.has(2) and node.array(2, "a mode").any()
     if is_training and (not node.has(1) or node.array(1, "a ratio").any()):
         raise Unsupported("in training mode")
-    one = np.ones((), "bool" if node.opset >= 10 else node.dtype())
-    return (node.value(), filled(node.shape(), one)) if node.wants(1) else (node.value(),)
+    # Before opset 12 the mask has a meaning only in training, and onnxruntime leaves it at zero.
+    kept = np.array(node.opset >= 12, "bool" if node.opset >= 10 else node.dtype())
+    return (node.value(), filled(node.shape(), kept)) if node.wants(1) else (node.value(),)
 
 
 @converter("Reshape")

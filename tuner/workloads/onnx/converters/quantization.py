@@ -234,9 +234,9 @@ def _gather_block_quantized(
 
 def _check_format(bits: int, block: int) -> None:
     if bits not in BITS:
-        raise Unsupported(f"with {bits} bits")
+        raise Unsupported(f"with {bits} bits, not {' or '.join(map(str, BITS))}")
     if block < 16 or block & (block - 1):
-        raise Unsupported(f"with a block size of {block}")
+        raise Unsupported(f"with a block size of {block}, not a power of two from 16")
 
 
 def _zeros(node: OnnxNode, position: int, rows: int, blocks: int, bits: int) -> Array | int:

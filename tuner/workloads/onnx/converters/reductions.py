@@ -38,7 +38,10 @@ def _reduce(
     given = node.integers(1, "axes", axes) or ([] if noop_with_empty_axes else range(rank))
     over, keeps = tuple(sorted(set(axes_within(given, rank)))), bool(keepdims)
     if node.op_type == "ReduceMean":
-        return node.narrow(builder.add(Mean(over, keeps), x))
+        # ONNX leaves the mean of nothing open, and onnxruntime gives zero.
+        is_empty = any(node.shape()[axis] == 0 for axis in over)
+        mean = Reduce("sum", over, keeps_axes=keeps) if is_empty else Mean(over, keeps)
+        return node.narrow(builder.add(mean, x))
     if node.op_type == "ReduceLogSumExp":
         return node.narrow(_log_sum_exp(node, _real(node, x), over, keeps))
     before, reducer, after = _REDUCTIONS[node.op_type]
