@@ -1,5 +1,6 @@
 """The C that joins a CPU's kernels into a library: its header, its entry points and its memory."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from search_spaces.cpu.hardware import cpu_of
 from search_spaces.cpu.scratch import Scratch
 from search_spaces.ir import PrimFunc
 from search_spaces.ranges.kernel import SIZES
-from search_spaces.sizes import is_ranged, largest
+from search_spaces.sizes import SizeRange, is_ranged, largest
 from tuner.errors import InputError
 from tuner.exporting.arena import round_up
 from tuner.exporting.c_arrays import WARNINGS, c_arrays, for_comment, size_formula, size_name
@@ -146,12 +147,14 @@ class LibrarySources:
 
 
 def _size_specs(job: Job) -> tuple[SizeSpec, ...]:
-    ranges = job.workload.ranges
-    specs = {size_name(size): SizeSpec(size_name(size), size.low, size.high) for size in ranges}
-    if len(specs) < len(ranges):
-        names = " and ".join(size.name for size in ranges)
-        raise InputError(f"the sizes {names} do not all have different names in C; rename one")
-    return tuple(specs.values())
+    named: dict[str, SizeRange] = {}
+    for size in job.workload.ranges:
+        if (other := named.setdefault(size_name(size), size)) is not size:
+            raise InputError(
+                f"the sizes {other.name} and {size.name} have one name in C; rename one with "
+                f"--dim {shlex.quote(f'{size.name}=NEW')} --dim NEW={size.low}..{size.high}"
+            )
+    return tuple(SizeSpec(name, size.low, size.high) for name, size in named.items())
 
 
 def _operand_types(func: PrimFunc) -> list[tuple[tuple[int, ...], Any]]:

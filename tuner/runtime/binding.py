@@ -150,7 +150,10 @@ class Library:
             cause = f"got no {', '.join(missing)}"
         else:
             return (*arrays, *(named[name] for name in rest))
-        raise InputError(f"the library {cause}; pass {_listed(self.inputs) or 'nothing'}")
+        fix = f"pass {_listed(self.inputs) or 'nothing'}"
+        if self.sizes:
+            fix += f", and by keyword any of the sizes {', '.join(s.name for s in self.sizes)}"
+        raise InputError(f"the library {cause}; {fix}")
 
 
 class RangedLibrary(Library):

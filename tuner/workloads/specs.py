@@ -107,6 +107,8 @@ def parse_spec(text: str, sizes: Mapping[str, int] | None = None) -> Spec:
         if key in values:
             raise InputError(f"{op}: {key} is given twice; keep one")
         is_named = value in named and key in RANGED_KEYS[op]
+        if is_named and len(alike := [n for n in sizes or () if n.lower() == value]) > 1:
+            raise InputError(f"{op}: a spec cannot tell {' from '.join(alike)}; rename one size")
         values[key] = named[value] if is_named else _parse_value(op, fields[key], value)
     values |= {
         key: size
