@@ -76,7 +76,8 @@ def to_numpy(tensor: Any) -> NDArray[Any]:
 
 
 def to_torch(array: NDArray[Any]) -> Any:
-    """The same memory."""
+    """The same memory, unless it is read-only as a cache is, which no tensor can be."""
+    array = array if array.flags.writeable else array.copy()
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
