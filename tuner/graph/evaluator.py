@@ -1,6 +1,5 @@
 """Evaluates TIR expressions in NumPy. Constant folding and the checker's reference build on it."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -81,6 +80,12 @@ def _divide(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
     return a / b if "float" in str(a.dtype) else (a - np.fmod(a, b)) // b
 
 
+def _erf(x: NDArray[Any]) -> NDArray[Any]:
+    from scipy.special import erf  # slow to import, and most tasks never need it
+
+    return erf(np.asarray(x, np.float64))
+
+
 #: The functions of a maths library, which two libraries may round differently.
 LIBRARY_FUNCTIONS = (  # noqa: SIM905
     "exp exp2 log log2 log10 log1p sqrt hypot sin cos tan sinh cosh tanh "
@@ -124,6 +129,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "exp10": lambda x: 10.0**x,
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "erf": _erf,
     **{name: getattr(np, name) for name in (*LIBRARY_FUNCTIONS, *_EXACT_FUNCTIONS)},
 }
