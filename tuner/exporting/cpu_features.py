@@ -32,7 +32,7 @@ _BITS = {
         "hwcap2": {"sve2": 1, "i8mm": 13},
     },
     "riscv64": {
-        "hwcap": {"v": 21},
+        "hwcap": {letter: ord(letter) - ord("a") for letter in "mafdcv"},
         "hwprobe": {"zba": 3, "zbb": 4, "zbs": 5},
     },
 }

@@ -86,7 +86,7 @@ def test_prefetches_are_among_the_sums_and_leave_them_in_registers(task_of, chec
     innermost = next(loop for loop in loops if any(map(is_prefetch, ir.collect(loop, tvm.ir.Call))))
     stores = ir.collect(innermost, tirx.BufferStore)
     assert len(ir.collect(innermost, tirx.For)) == 1
-    assert {store.buffer.name for store in stores} == {"sums"}
+    assert {store.buffer.name for store in stores} == {"held"}
     check_point(space, point)
 
 

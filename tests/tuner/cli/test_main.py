@@ -141,7 +141,7 @@ def test_explain_shows_what_applies_and_why_the_rest_does_not(capsys):
     text = capsys.readouterr().out
     assert "32 registers of 512 bits" in text
     assert "tensorized with llvm.x86.avx512.vpdpbusd.512" in text
-    assert "not winograd: it is not a dense 3x3 convolution" in text
+    assert "not winograd: it is not a float32 convolution" in text
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["tune", "--help"], ["tune", "matmul:m=1"]])

@@ -54,7 +54,7 @@ def test_a_setting_that_is_not_the_default_is_in_the_key(setting):
         ("add:m=1,024,n=4", "'024' is not a setting"),
         ("absent.onnx", "cannot read absent.onnx: No such file"),
         ("absent.py:main", "cannot read absent.py: No such file"),
-        ("model.pt", "give a file (.py, .onnx, .tflite, .mlir"),
+        ("model.pt", "give a file (.py, .onnx, .pt2, .tflite, .mlir"),
         ("", "or a spec such as"),
     ],
 )
