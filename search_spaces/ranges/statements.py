@@ -49,7 +49,7 @@ def read_statements(realize: Any) -> list[BlockStatement]:
         if block.init is not None or len(block.writes) != 1:
             raise ReplayError(f"block {block.name_hint} is more than one assignment")
         written, *read = ((r.source, [s.min for s in r.region]) for r in regions_of(block))
-        reads = [(buffer, at, []) for buffer, at in read if not buffer.same_as(written[0])]
+        reads: list[Any] = [(b, at, []) for b, at in read if not b.same_as(written[0])]
         return [BlockStatement(block.body, realize, written, reads, accumulates=True)]
     statements = []
     for store in stores:

@@ -71,10 +71,10 @@ class BoxMeans(Operator):
 
         @T.prim_func(s_tir=True)
         def main(  # type: ignore[no-untyped-def]
-            x: T.Buffer(shape, dtype),
-            images: T.Buffer((boxes,), INDEX),
-            spans: T.Buffer((boxes, 2, 2), dtype),
-            out: T.Buffer((boxes, channels, rows, columns), dtype),
+            x: T.Buffer(shape, dtype),  # type: ignore[valid-type]
+            images: T.Buffer((boxes,), INDEX),  # type: ignore[valid-type]
+            spans: T.Buffer((boxes, 2, 2), dtype),  # type: ignore[valid-type]
+            out: T.Buffer((boxes, channels, rows, columns), dtype),  # type: ignore[valid-type]
         ):
             T.func_attr({"tirx.noalias": True})
             for box, channel, row, column in T.grid(boxes, channels, rows, columns):

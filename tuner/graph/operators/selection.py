@@ -126,7 +126,9 @@ class TopK(Operator):
 
         @T.prim_func(s_tir=True)
         def main(  # type: ignore[no-untyped-def]
-            x: T.Buffer(shape, dtype), values: T.Buffer(kept, dtype), indices: T.Buffer(kept, INDEX)
+            x: T.Buffer(shape, dtype),  # type: ignore[valid-type]
+            values: T.Buffer(kept, dtype),  # type: ignore[valid-type]
+            indices: T.Buffer(kept, INDEX),  # type: ignore[valid-type]
         ):
             T.func_attr({"tirx.noalias": True})
             for row, column in T.grid(rows, columns):
@@ -178,10 +180,10 @@ class Scatter(Operator):
 
         @T.prim_func(s_tir=True)
         def main(  # type: ignore[no-untyped-def]
-            data: T.Buffer((rows, width), dtype),
-            positions: T.Buffer((count,), INDEX),
-            updates: T.Buffer((count, width), dtype),
-            out: T.Buffer((rows, width), dtype),
+            data: T.Buffer((rows, width), dtype),  # type: ignore[valid-type]
+            positions: T.Buffer((count,), INDEX),  # type: ignore[valid-type]
+            updates: T.Buffer((count, width), dtype),  # type: ignore[valid-type]
+            out: T.Buffer((rows, width), dtype),  # type: ignore[valid-type]
         ):
             T.func_attr({"tirx.noalias": True})
             with T.sblock("scatter"):

@@ -178,7 +178,8 @@ def _schema_with_body(node: Any, space: Namespace) -> Any:
         schema = onnx.defs.get_schema(node.op_type, space.opsets.get(domain, 1), domain)
     except onnx.defs.SchemaError:
         return None
-    return schema if schema.has_function or schema.has_context_dependent_function else None
+    has_body = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+    return schema if has_body else None
 
 
 def _with_attributes_bound(node: Any, given: Mapping[str, Any]) -> Any:

@@ -138,16 +138,16 @@ class _Cell:
         zeros = builder.compute("zeros", (batch, size), lambda *at: like(0, x))
         state = [zeros if each is None else each for each in (h, c)][: 1 + (node.op_type == "LSTM")]
         r, outputs = builder.transpose(r, (1, 0)), []
-        advance: Callable[..., list[Buffer]] = {
+        is_split = node.op_type == "GRU" and not self.resets_late
+        weights = pieces(builder, r, 1, [2 * size, size]) if is_split else [r]
+        cells: dict[str, Callable[..., list[Buffer]]] = {
             "RNN": functools.partial(self._rnn, r),
             "GRU": lambda h: self._gru(weights, late, h),
             "LSTM": functools.partial(self._lstm, r, peepholes),
-        }[node.op_type]
-        is_split = node.op_type == "GRU" and not self.resets_late
-        weights = pieces(builder, r, 1, [2 * size, size]) if is_split else [r]
+        }
         for step in steps_of(length)[:: -1 if is_backward else 1]:
             self.step = load(builder.parameter(np.array([step], INDEX)), [0])
-            new = advance(*state)
+            new = cells[node.op_type](*state)
             outputs.append(self._within_length(new[0], zeros))
             state = list(map(self._within_length, new, state))
         return outputs[:: -1 if is_backward else 1], state

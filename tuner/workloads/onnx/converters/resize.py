@@ -6,8 +6,9 @@ only looks indices and weights up, and no rounding of its own can move a tie.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -29,7 +30,7 @@ MOST_WRITTEN_TAPS = 4
 #: The operator of a node that interpolates bytes, into int32 sums in which 1 is the unit.
 FIXED_POINT, FIXED_POINT_UNIT = "FixedPointResize", 2**20
 _HALF = np.float32(0.5)
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
