@@ -58,8 +58,8 @@ def read_model(model: Any, file: WorkloadFile) -> OperatorGraph:
         for name, x in values.items():
             if isinstance(x, tirx.Var) and name not in named and 0 in builder.shape(x):
                 raise InputError(
-                    f"{where} has nothing to compute, as its input {name} has no elements; "
-                    "give it sizes from 1 up"
+                    f"{where} has nothing to compute in {operators}, as its input {name} has no "
+                    "elements; give it sizes from 1 up"
                 )
         raise InputError(
             f"{where} only passes on inputs and constants, through {operators}; "
