@@ -118,4 +118,4 @@ def test_sums_of_a_block_stay_out_of_memory_while_they_grow(task_of):
     )
     script = HOST.lower(realize(space, point)[1].kernel).script()
     updates = re.findall(r"^ *(\w+)\[.*\] = \1\[.* \* ", script, re.MULTILINE)
-    assert updates and all(name.startswith("sums") for name in updates)
+    assert updates and all(name.startswith("held") for name in updates)
