@@ -37,6 +37,15 @@ _REPETITION = 1.04
 _UNEVEN_SHARE = 1.1
 # The estimate does not see that a split by rows keeps a model's data on its cores.
 _WORTH_OF_ROW_SPLIT = 1.03
+# Rows are prefetched only with all of these, so a descent by one parameter would not get there.
+_STREAMED: Params = {
+    "order": "rows",
+    "row_block": _BLOCK_SIZES[-1],
+    "column_block": _BLOCK_SIZES[-1],
+    "depth_blocks": 1,
+    "epilogue": "tile",
+    "prefetch": True,
+}
 
 
 class ContractionSpace(SearchSpace):
@@ -116,12 +125,11 @@ class ContractionSpace(SearchSpace):
         sides = sides_of(problem, arrangement, _tiling(point))
         for name, side in zip(("row_block", "column_block"), sides, strict=True):
             point[name] = _BLOCK_SIZES[bisect.bisect_left(_BLOCK_SIZES, side.block_units)]
+        estimator = self._estimators[point["axes"]]
+        point["prefetch"] = point["prefetch"] and estimator.can_prefetch(_tiling(point), *sides)
         has_order = arrangement.groups or any(side.outer_loop for side in sides)
-        if min(side.units for side in sides) == 1 and not has_order:
+        if min(side.units for side in sides) == 1 and not (has_order or point["prefetch"]):
             point["order"] = "columns"
-        point["prefetch"] = point["prefetch"] and self._estimators[point["axes"]].can_prefetch(
-            point["order"], *sides
-        )
         return point
 
     def estimate(self, params: Params, fit: CostConstants = FITTED) -> float:
@@ -239,9 +247,12 @@ class ContractionSpace(SearchSpace):
             for size in _NARROW_BLOCKS
             for rows in (point["row_block"], _BLOCK_SIZES[-1])
         ]
+        streams = [p for p in self.legal_points([{**point, **_STREAMED}]) if p["prefetch"]]
+        streams += filter(None, [self.split_by_rows(each) for each in streams])
         # Nor do threads pay once the descent has joined all the blocks.
         split = None if point["parallel"] else self.split_by_rows(point)
-        return min([point, *self.legal_points([*copied, split or point])], key=self.estimate)
+        others = self.legal_points([*copied, *streams, split or point])
+        return min([point, *others], key=self.estimate)
 
     def _choices(self, point: Params, name: str) -> Sequence[Value]:
         """Of sizes of block that give the same blocks, only the least."""

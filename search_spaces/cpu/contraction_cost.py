@@ -23,6 +23,9 @@ _LINE_BYTES = 64
 _WAYS = 8
 # Rows that are not evenly spaced each need a register for their address.
 _ADDRESS_REGISTERS = 10
+# A tile reads its rows side by side. The core fetches shorter rows ahead as one stream, and each
+# longer row as a stream of its own.
+_FEWEST_ROW_BYTES, _MOST_ROW_BYTES = 128, 1024
 
 
 class Cost(NamedTuple):
@@ -50,7 +53,8 @@ class _OperandAccess:
     """How the loop nest reads one operand.
 
     `by_row` and `by_column` say whether its index depends on the tile's rows and on its columns. It
-    is `strided` if each step of the K axis reads another cache line.
+    is `strided` if each step of the K axis reads another cache line. It is `streamed` if it is far
+    larger than the L2 cache, and the rows of a tile are one long run of it.
     """
 
     operand: Operand
@@ -61,6 +65,7 @@ class _OperandAccess:
     column_step: int
     repacked: bool
     strided: bool
+    streamed: bool
 
 
 class CostEstimator:
@@ -130,20 +135,26 @@ class CostEstimator:
             launch=self._thread_cycles(fit, tiling, rows, columns) if tiling.parallel else 0,
         )
 
-    def can_prefetch(self, order: str, rows: Side, columns: Side) -> bool:
-        """Whether several tiles share each panel of constants that are too large for the cache."""
-        shares_rows = order == "rows"
-        if (rows if shares_rows else columns).outer_loop or 1 in (
-            rows.block_units,
-            columns.block_units,
-        ):
+    def can_prefetch(self, tiling: Tiling, rows: Side, columns: Side) -> bool:
+        """Whether a block has several panels of an operand that is too large for the cache.
+
+        The core fetches a panel of constants ahead by itself, unless several tiles share it.
+        """
+        shares_rows = tiling.order == "rows"
+        panels, tiles = (rows, columns) if shares_rows else (columns, rows)
+        if panels.outer_loop or panels.block_units == 1:
             return False
+
+        def is_late(access: _OperandAccess, mode: str) -> bool:
+            if access.operand.constant:
+                return tiles.block_units > 1 and access.bytes > self._problem.cpu.l2_bytes / 2
+            return access.streamed and mode == "direct" and tiling.depth_blocks == 1
+
         return any(
-            access.operand.constant
-            and access.operand.is_plain
+            access.operand.is_plain
             and (access.by_row, access.by_column) == (shares_rows, not shares_rows)
-            and access.bytes > self._problem.cpu.l2_bytes / 2
-            for access in self._accesses
+            and is_late(access, mode)
+            for access, mode in zip(self._accesses, (tiling.left, tiling.right), strict=True)
         )
 
     def _thread_cycles(
@@ -284,7 +295,11 @@ class CostEstimator:
             fits = reused <= cpu.l2_bytes * fit.reused_l2_threshold
             shared = block if stays else access.bytes
             kept = resident or shared <= cpu.l2_bytes * fit.block_l2_threshold
-            hidden = fit.prefetched_share if tiling.prefetch and stays else 0
+            is_prefetched = tiling.prefetch and stays
+            hidden = fit.prefetched_share if is_prefetched and access.operand.constant else 0
+            piece = panel_steps * access.element_bytes * self._problem.group
+            if access.streamed and piece <= _MOST_ROW_BYTES and not is_prefetched:
+                cycles += access.bytes * fit.late_row_byte * (mode == "direct")
             fetched = access.bytes * (1 if kept else other.blocks) * (1 - hidden)
             cycles += streamed * (fit.l2_byte if fits else fit.l3_byte) + fetched * fit.l3_byte
         return cycles
@@ -356,15 +371,22 @@ class CostEstimator:
         k_axis = self._problem.k_axis
         k_stride_bytes = (operand.offset.stride(k_axis.var) or 0) * element_bytes if k_axis else 0
         repacked = needs_repacking(operand, arrangement.columns, group)
+        row_step = arrangement.rows.stride(operand.offset) if arrangement.rows else 0
+        row = self._problem.steps * group
+        size = math.prod(ir.shape_of(operand.buffer)) * element_bytes
+        has_long_rows = row_step == row and row * element_bytes >= _FEWEST_ROW_BYTES
         return _OperandAccess(
             operand,
-            by_row=bool(arrangement.rows and arrangement.rows.stride(operand.offset) != 0),
+            by_row=row_step != 0,
             by_column=step != 0,
-            bytes=math.prod(ir.shape_of(operand.buffer)) * element_bytes,
+            bytes=size,
             element_bytes=element_bytes,
             column_step=1 if operand.is_plain or not step else step // group,
             repacked=repacked,
             strided=not operand.constant and (repacked or k_stride_bytes > _LINE_BYTES),
+            streamed=has_long_rows
+            and not operand.constant
+            and size > 2 * self._problem.cpu.l2_bytes,
         )
 
 

@@ -71,6 +71,8 @@ class CostConstants:
     l2_byte: float = 0.004
     #: Each byte that is read from beyond the L2 cache adds this much.
     l3_byte: float = 0.02
+    #: Each byte of rows that are fetched ahead neither by the core nor by us adds this much more.
+    late_row_byte: float = 0.2
     #: A step that moves on to another cache line of an operand adds this much.
     strided_step: float = 0.3
     #: It adds this much more if that line is a whole number of pages further on.

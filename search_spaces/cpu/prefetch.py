@@ -1,12 +1,13 @@
-"""Fetches the next panel of weights while the tiles that share the present one are computed.
+"""Fetches an operand's next panel while the tiles that share the present one are computed.
 
-Otherwise the first tile of each panel waits for memory, and the others leave memory idle. Requests
-are spread over the reduction's steps, since a burst of them stalls the core as loads would.
+A panel is the weights of a tile's columns, or the data of its rows. Unless it is fetched ahead, its
+first tile waits for memory, and the others leave memory idle. Requests are spread over the
+reduction's steps, since a burst of them stalls the core as loads would.
 
     for panel:
         for tile:                        # marked with PREFETCH; in an image, lines and their tiles
             for step:
-                prefetch the next few bytes of weights[panel + 1]
+                prefetch the next few bytes of operand[panel + 1]
 """
 
 import functools

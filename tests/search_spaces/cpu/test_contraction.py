@@ -107,6 +107,19 @@ def test_the_next_panel_of_large_weights_can_be_prefetched(sizes, task_of, check
     assert "llvm.prefetch" in module.inspect_source("ll")
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("sizes", ["n=10,k=256", "n=50,k=201,bias=1", "n=64,k=100,const_b=0"])
+def test_the_first_guess_prefetches_the_rows_of_a_tall_input(sizes, threads, task_of, check_point):
+    rows = host_cpu().l2_bytes // 100 + 1
+    space, point = first_guess(task_of(f"matmul:m={rows},{sizes}"), CpuTarget(host_cpu(), threads))
+    assert "llvm.prefetch" in check_point(space, point).inspect_source("ll")
+
+
+def test_an_input_that_the_cache_holds_is_not_prefetched(task_of):
+    space, point = first_guess(task_of("matmul:m=60,n=10,k=256"))
+    assert not space.normalize({**point, "order": "rows", "prefetch": True})["prefetch"]
+
+
 def test_weights_are_packed_outside_the_kernel(task_of):
     _, program = realize(*first_guess(task_of("conv2d:c=16,h=8,w=8,k=32,r=3,bias=1")))
     assert (program.prepare_inputs, program.kernel_inputs) == ((1,), (0, 2))
