@@ -18,6 +18,8 @@ from tuner.tuning.task_state import TOP_K, UNTUNED_MARGIN, TaskState
 _LEAST_TOP_K = 3
 # A trial this much slower than the fastest is not its rival, however noisy the machine.
 _MARGIN = 1.3
+# A first guess is timed before there is any other to show how slow the machine was just then.
+_MARGIN_OF_GUESS = 2
 _SHARE_OF_TIME = 0.07
 _MOST_SECONDS = 3.0
 # What a run without --time is taken to last, for that share.
@@ -89,11 +91,16 @@ class Rebenchmark:
     def _top_k(self, task: TaskState) -> list[StoredTrial]:
         """This run's fastest trials, the least reading of any space or version, and the incumbent.
 
-        The untuned code joins them, since the winner must not be slower and a speed-up compares
-        readings that were taken together. Only a slice of it does, if all would take long.
+        The first guess of the leading space joins them. So does the untuned code, since the winner
+        must not be slower and a speed-up compares readings that were taken together. Only a slice
+        of it does, if all would take long.
         """
-        limit = _MARGIN * min(task.top_k.values(), default=0)
+        least = min(task.top_k.values(), default=0)
+        limit = _MARGIN * least
         ours = [i for i, cost in task.top_k.items() if cost <= limit][: self._k(task)]
+        leader = min(task.arms[1:], key=lambda arm: arm.best or math.inf, default=None)
+        if leader and leader.first and (leader.first.cost or 0) <= _MARGIN_OF_GUESS * least:
+            ours.append(leader.first.id)
         ours += filter(None, [task.row_split])  # a model may choose it, so it gets the same checks
         trials = [*map(self.store.trial, ours), *task.fastest_stored(self.store)]
         trials += filter(None, [task.winner(self.store)])

@@ -40,6 +40,8 @@ class Arm:
     trials: int = 0
     best: float | None = None
     best_point: Params | None = None
+    #: Its first valid trial, which is usually the space's first guess.
+    first: StoredTrial | None = None
     last_id: int = 0
     faults: Counter[str] = field(default_factory=Counter)
 
@@ -224,6 +226,7 @@ class TaskState:
             self.failures += 1
             arm.faults[f"{trial.record.status}: {trial.record.error}"] += 1
         elif (cost := _valid_cost(trial)) is not None:
+            arm.first = arm.first or trial
             arm.best_point = (
                 arm.best_point if arm.best and arm.best <= cost else trial.record.params
             )

@@ -18,7 +18,7 @@ SCOPE = Scope("task", "cpu", "here", 1)
 
 @pytest.fixture
 def winner(tmp_path):
-    """Each trial is named by its space, and has a first reading and the final rounds."""
+    """Each trial has a first reading and the final rounds. Its name begins with its space's."""
 
     def find(**readings):
         def compare(task, candidates, seconds):
@@ -30,22 +30,30 @@ def winner(tmp_path):
             where = {"target": SCOPE.target, "device": SCOPE.device, "threads": 1}
             run = store.start_run(sources=["source"], search="tpe", seed=0, versions={}, **where)
             for name, (first, _) in readings.items():
-                record = TrialRecord(name, "1", {}, "ok", True, trace=name, timings=(first,))
+                record = TrialRecord(
+                    name.split("_")[0], "1", {"n": name}, "ok", True, trace=name, timings=(first,)
+                )
                 store.add_trial(run, SCOPE, record)
             search = SimpleNamespace(record=lambda *_: None)
-            arms = [Arm(BASELINE, name, "1", search) for name in readings]
+            spaces = dict.fromkeys(name.split("_")[0] for name in readings)
+            arms = [Arm(BASELINE, name, "1", search) for name in spaces]
             task = TaskState(None, RECORD, 1, SCOPE, arms)
             task.is_large = True
             task.catch_up(store, run)
             measurer = SimpleNamespace(unit="seconds", compare=compare)
             Rebenchmark(store, run, measurer, [task], None).run(math.inf, lambda _: None)
-            return store.best(SCOPE).record.space
+            return store.best(SCOPE).record.trace
 
     return find
 
 
 def test_the_fastest_when_interleaved_wins_whatever_it_read_alone(winner):
     assert winner(baseline=(9, None), lucky=(1, (3, 3, 3)), steady=(1.2, (2, 2, 2))) == "steady"
+
+
+def test_a_first_guess_that_was_read_at_a_slow_moment_still_wins(winner):
+    later = {f"tuned_{n}": (1 + n / 100, (3, 3, 3)) for n in range(9)}
+    assert winner(baseline=(9, None), tuned_guess=(1.6, (2, 2, 2)), **later) == "tuned_guess"
 
 
 def test_untuned_code_that_was_disturbed_when_first_read_still_wins(winner):
