@@ -27,6 +27,8 @@ Entry = Callable[..., int]
 # The quickest way from an array to a pointer: a third of the time of `array.ctypes.data`.
 _pointer_to: Callable[[Any], Any] = (ctypes.c_char * 0).from_buffer
 _BYTE = np.dtype(np.uint8)
+# Aligning a result takes a microsecond, which fewer bytes than this do not win back.
+_WORTH_ALIGNING = 4096
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -112,6 +114,10 @@ class Library:
             self._fill_state(args)
         results = []
         for shape, dtype, size in self._results:
+            if size < _WORTH_ALIGNING and dtype.isbuiltin == 1:  # bfloat16 has no buffer format
+                results.append(np.empty(shape, dtype))
+                args.append(_pointer_to(results[-1]))
+                continue
             memory = np.empty(size + ALIGNMENT, _BYTE)
             start = _pointer_to(memory)
             offset = -ctypes.addressof(start) % ALIGNMENT

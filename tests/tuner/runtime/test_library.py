@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tvm import s_tir
+from tvm import s_tir, te
 
 from db.records import Scope, StoredTrial, TrialRecord
 from search_spaces.traces import dump_trace
@@ -124,6 +124,18 @@ def test_arrays_as_users_hold_them(paths, matmul, hold):
     np.testing.assert_array_equal(load(paths["add"])(arrays[1], arrays[1]), B + B)
     for held, original in zip(arrays, (A, B, BIAS), strict=True):
         np.testing.assert_array_equal(held, original)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_results_of_any_size_and_type_come_back(dtype, rows, tmp_path):
+    source = tmp_path / "copy.py"
+    x = te.placeholder((rows, 64), dtype, "x")
+    func = te.create_prim_func([x, te.compute(x.shape, lambda i, j: x[i, 63 - j], "y")])
+    source.write_text(f"from tvm.script import tirx as T\n\n{func.script()}\n")
+    mirror = load(write_library(tmp_path / "copy.so", str(source), 1, lambda _: None))
+    given = RANDOM.standard_normal((rows, 64)).astype(dtype)
+    np.testing.assert_array_equal(mirror(given), given[:, ::-1], strict=True)
 
 
 def test_inputs_go_by_name_and_results_are_fresh(matmul):
