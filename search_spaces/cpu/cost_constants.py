@@ -1,7 +1,7 @@
 """The table of constants in the cost estimates of the `contraction` and `winograd` spaces.
 
-They were fitted to timings of AVX2 and AVX-512 kernels. Only the two stalls for the guards of
-inlined padding drew on shapes of the benchmark. `scripts/refit_costs.py` fits them again.
+They were fitted to timings of AVX2 and AVX-512 kernels, among them shapes of the benchmarks.
+`scripts/refit_costs.py` fits them again.
 """
 
 from dataclasses import dataclass
