@@ -224,13 +224,13 @@ class NarrowSpace(SearchSpace):
         lines, row = builder.split(row, [None, rows])
         builder.reorder(lines, step, row, element)
         outer = builder.fuse(*batch, lines)
-        size = self._rows * self._product.k.extent * (1 if self._bytes else 4)
-        if params["parallel"] and size >= 4 * PARALLEL_WORK:
-            builder.parallel(outer)
         unrolled = [row]
         if self._product.dtype == "int32" and int(params["step"]) > _SHUFFLED_BYTES:
             groups, element = builder.split(element, [None, _SHUFFLED_BYTES])
             unrolled.append(groups)
+        size = self._rows * self._product.k.extent * (1 if self._bytes else 4)
+        if params["parallel"] and size >= 4 * PARALLEL_WORK:
+            builder.parallel(outer)
         for loop in unrolled:
             builder.unroll(loop)
         builder.vectorize(element)

@@ -40,6 +40,13 @@ def test_the_first_guess_and_a_random_point_are_right(kind, sizes, narrow_task, 
     check_point(space, next(Points(space).unseen(set(), random.Random(f"{kind}{sizes}"))))
 
 
+@pytest.mark.parametrize("step", [16, 32])
+@pytest.mark.parametrize("kind", ["nibbles", "blocks", "seven_bits"])
+def test_threads_share_the_copy_of_many_rows(kind, step, narrow_task, check_point):
+    space = NarrowSpace(narrow_task(kind, 503, 3, 256), HOST)
+    check_point(space, {**next(space.first_guesses()), "step": step, "parallel": True})
+
+
 @pytest.mark.parametrize("kind", ["blocks_with_zeros", "seven_bits"])
 def test_all_points_pack_the_weights_alike(kind, narrow_task):
     space = NarrowSpace(narrow_task(kind, 3, 37, 75), HOST)
