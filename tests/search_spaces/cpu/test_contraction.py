@@ -115,6 +115,12 @@ def test_the_first_guess_prefetches_the_rows_of_a_tall_input(sizes, threads, tas
     assert "llvm.prefetch" in check_point(space, point).inspect_source("ll")
 
 
+def test_the_pixels_of_a_large_image_are_prefetched(task_of, check_point):
+    height = host_cpu().l2_bytes // 5000 + 1
+    space, point = first_guess(task_of(f"conv2d:c=72,h={height},w=37,k=24,r=1,layout=nhwc,relu=1"))
+    assert "llvm.prefetch" in check_point(space, point).inspect_source("ll")
+
+
 def test_an_input_that_the_cache_holds_is_not_prefetched(task_of):
     space, point = first_guess(task_of("matmul:m=60,n=10,k=256"))
     assert not space.normalize({**point, "order": "rows", "prefetch": True})["prefetch"]
