@@ -247,11 +247,14 @@ class ContractionSpace(SearchSpace):
             for size in _NARROW_BLOCKS
             for rows in (point["row_block"], _BLOCK_SIZES[-1])
         ]
+        # Pointwise groups read memory in order only if a band is narrow and its loop is outside.
+        has_groups = self._arrangements[str(point["axes"])].groups and not self.problem.window
+        banded = [{**point, "order": "rows", "row_block": n} for n in _NARROW_BLOCKS if has_groups]
         streams = [p for p in self.legal_points([{**point, **_STREAMED}]) if p["prefetch"]]
         streams += filter(None, [self.split_by_rows(each) for each in streams])
         # Nor do threads pay once the descent has joined all the blocks.
         split = None if point["parallel"] else self.split_by_rows(point)
-        others = self.legal_points([*copied, *streams, split or point])
+        others = self.legal_points([*copied, *banded, *streams, split or point])
         return min([point, *others], key=self.estimate)
 
     def _choices(self, point: Params, name: str) -> Sequence[Value]:

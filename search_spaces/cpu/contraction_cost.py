@@ -23,6 +23,8 @@ _LINE_BYTES = 64
 _WAYS = 8
 # Rows that are not evenly spaced each need a register for their address.
 _ADDRESS_REGISTERS = 10
+# A tile of at most this many steps overlaps the next one.
+_SHORT_SUM = 32
 # A tile reads its rows side by side. The core fetches shorter rows ahead as one stream, and each
 # longer row as a stream of its own.
 _FEWEST_ROW_BYTES, _MOST_ROW_BYTES = 128, 1024
@@ -101,6 +103,7 @@ class CostEstimator:
         epilogue = problem.contraction.epilogue
         self._epilogue_loads = len(ir.loads_in(epilogue.stage.value)) if epilogue else 0
         self._result_bytes = ir.bytes_per_element(ir.dtype_of(_result_stage(problem).buffer))
+        self._has_short_sums = problem.steps <= _SHORT_SUM and not (problem.window or problem.dot)
         self.stores_contiguously = _result_stride(problem, arrangement.columns) == 1
 
     def cost(self, tiling: Tiling, fit: CostConstants = FITTED) -> Cost:
@@ -186,14 +189,14 @@ class CostEstimator:
             per_row = vectors * access.column_step**2 if access.by_column else 1
             loads += per_row * (rows if access.by_row else 1)
         spare = 2 if dot and not dot.accumulates else 1
-        latency = fit.step_latency
+        latency = fit.short_step_latency if self._has_short_sums else fit.step_latency
         if self._rows_are_uneven:
             loads += max(rows - _ADDRESS_REGISTERS, 0) * fit.loads_per_spilled_address
         if self._rows_share_a_set:
             loads += max(rows + 2 - _WAYS, 0) * fit.loads_per_set_conflict
         if self._problem.k_axis is None and self._problem.window:
             # A short reduction overlaps the next tile's, and a window's inputs stay in registers.
-            latency = fit.depthwise_latency
+            latency = fit.short_step_latency
             spare += 2 + self._problem.window[-1].extent * vectors
             # Such a tile has no loop, so a large one only fills the instruction cache.
             loads += max(rows * vectors - 8, 0) * fit.loads_per_depthwise_accumulator
@@ -219,6 +222,7 @@ class CostEstimator:
         pushed_out = max(
             accumulators + self._epilogue_loads * tiling.vectors - problem.cpu.registers, 0
         )
+        in_a_burst = max(accumulators - problem.cpu.registers / 2, 0) * self._has_short_sums
         rolled = "inline" in (tiling.left, tiling.right) and tiling.window != "unrolled"
         stalls = fit.padding_guard_stall * rolled + fit.sliding_lanes_stall * self._lanes_slide
         if rolled and problem.k_axis and tiling.window == "inner":
@@ -248,6 +252,7 @@ class CostEstimator:
             * tiling.depth_blocks
             * (tiling.depth_blocks > 1)
             + pushed_out * fit.epilogue_spill
+            + in_a_burst * fit.short_sum_accumulator
             + fit.tile_start
         )
 
@@ -322,7 +327,9 @@ class CostEstimator:
         """Each group takes a strip of channels from an image, or from a band that may be cached."""
         band = rows.block_elements / rows.elements if tiling.order == "rows" else 1
         held = band * access.bytes * self._groups / self._repeats
-        return fit.strip_passes * min(held / self._problem.cpu.l2_bytes, 1)
+        # Without a window each strip is used once, so it must come in the order of memory.
+        room = self._problem.cpu.l2_bytes if self._problem.window else 4 * PAGE_BYTES
+        return fit.strip_passes * min(held / room, 1)
 
     def _steps_per_line(self, tiling: Tiling) -> int:
         window = self._problem.window

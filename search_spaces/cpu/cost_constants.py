@@ -19,8 +19,8 @@ class CostConstants:
 
     #: A step takes at least this long, since each multiply-add waits for the one before it.
     step_latency: float = 4.4
-    #: This is the same bound for a tile with no K axis, whose short reduction overlaps the next.
-    depthwise_latency: float = 3
+    #: This is the same bound for a short reduction, such as a window, which overlaps the next.
+    short_step_latency: float = 3
     #: Each load adds this much, which the other units cannot overlap.
     unhidden_load: float = 0.09
     #: Each of the first few spilled vector registers adds this much to a step.
@@ -50,6 +50,8 @@ class CostConstants:
     accumulator_reload: float = 4
     #: Each accumulator that the epilogue's loads push out of the registers costs this much.
     epilogue_spill: float = 1.5
+    #: After a short sum, each accumulator beyond half of the registers costs this much to store.
+    short_sum_accumulator: float = 2
     #: The guards of inlined padding add this much to a step, unless the window is unrolled.
     padding_guard_stall: float = 0.1
     #: They add this much more where the guard of a row is inside the loop over the K axis.

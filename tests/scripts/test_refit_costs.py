@@ -14,7 +14,7 @@ from tuner.workloads.loading import load_workload
 
 SPACES = [
     (ContractionSpace, "matmul:m=48,n=96,k=192"),
-    (ContractionSpace, "matmul:m=64,n=128,k=16"),
+    (ContractionSpace, "matmul:m=64,n=128,k=40"),
     (ContractionSpace, "conv2d:c=32,h=14,w=14,k=48,r=1"),
     (WinogradSpace, "conv2d:c=32,h=12,w=12,k=64,r=3,pad=1"),
     (WinogradSpace, "conv2d:c=128,h=14,w=14,k=64,r=3,pad=1"),

@@ -126,6 +126,18 @@ def test_an_input_that_the_cache_holds_is_not_prefetched(task_of):
     assert not space.normalize({**point, "order": "rows", "prefetch": True})["prefetch"]
 
 
+def test_short_sums_get_a_smaller_tile_than_long_ones(task_of):
+    target = CpuTarget(parse_cpu("znver3"), threads=1)
+    short, long = (first_guess(task_of(f"matmul:m=1200,n=96,k={k}"), target)[1] for k in (16, 128))
+    assert short["rows"] * short["vectors"] < long["rows"] * long["vectors"]
+
+
+def test_pointwise_groups_go_through_a_large_image_once(task_of):
+    task = task_of("conv2d:c=64,h=60,w=80,k=64,r=1,groups=4,layout=nhwc")
+    _, point = first_guess(task, CpuTarget(parse_cpu("znver3"), threads=1))
+    assert point["order"] == "rows" and point["row_block"] * point["rows"] <= 32
+
+
 def test_weights_are_packed_outside_the_kernel(task_of):
     _, program = realize(*first_guess(task_of("conv2d:c=16,h=8,w=8,k=32,r=3,bias=1")))
     assert (program.prepare_inputs, program.kernel_inputs) == ((1,), (0, 2))
