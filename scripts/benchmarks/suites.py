@@ -56,7 +56,7 @@ COMPARED = {
 }
 
 # For the search. Each has a neighbour of its own kind. The estimate was improved with timings of
-# the 1x1 and depthwise layers, and has not seen the others.
+# the 1x1 and depthwise layers, and checked on the first matmul and the last attention product.
 UNSEEN = {
     "conv 3x3, 96 to 96, 30x40": "conv2d:c=96,h=30,w=40,k=96,r=3,pad=1,bias=1,relu=1",
     "conv 3x3, 192 to 192, 15x20": "conv2d:c=192,h=15,w=20,k=192,r=3,pad=1,bias=1,relu=1",
